@@ -1,0 +1,30 @@
+"""Train, evaluate and compare clustering-based self-supervised image encoders.
+
+The names in ``__all__`` are the public interface. Everything else is internal.
+"""
+
+import pkgutil
+from importlib import import_module
+from typing import Any
+
+# In a checkout this folder shadows the installed one, which alone holds methods/ and benchmarks/.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
+# Imported on first use, so that `sslbench --help` and `compare` never wait for torch.
+_HOMES = {
+    "RunError": "errors",
+    "UsageError": "errors",
+    "Settings": "settings",
+    "train": "training.run",
+    "evaluate": "evaluation.run",
+    "compare": "reporting.compare",
+    "load_encoder": "encoders.loading",
+}
+
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'sslbench' has no attribute {name!r}")
+    return getattr(import_module(f"sslbench.{_HOMES[name]}"), name)

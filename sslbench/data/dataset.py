@@ -1,0 +1,117 @@
+"""What every reader returns: images, their labels, and the splits they form."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+
+class Images(ABC):
+    """An ordered collection of images, which can be pickled for a worker process."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def load(self, index: int) -> Image.Image:
+        """The image in RGB. One that cannot be decoded is a UsageError that names it."""
+
+    @abstractmethod
+    def name(self, index: int) -> str:
+        """What a person calls the image: its path within the dataset, or its row."""
+
+    @abstractmethod
+    def select(self, indices: NDArray[np.int64]) -> "Images":
+        """These images, in this order."""
+
+    @abstractmethod
+    def digest(self) -> str:
+        """A hash of the contents in order, the same on every machine."""
+
+
+class ArrayImages(Images):
+    """Images of one size, held as uint8 (N, H, W, 3)."""
+
+    def __init__(self, pixels: NDArray[np.uint8], names: Sequence[str] | None = None) -> None:
+        self.pixels = pixels
+        self._names = names
+
+    def __len__(self) -> int:
+        return len(self.pixels)
+
+    def load(self, index: int) -> Image.Image:
+        return Image.fromarray(self.pixels[index])
+
+    def name(self, index: int) -> str:
+        return str(index) if self._names is None else self._names[index]
+
+    def select(self, indices: NDArray[np.int64]) -> "ArrayImages":
+        return ArrayImages(self.pixels[indices], [self.name(index) for index in indices])
+
+    def digest(self) -> str:
+        digest = hashlib.sha256(repr(self.pixels.shape).encode())
+        digest.update(np.ascontiguousarray(self.pixels).data)
+        return digest.hexdigest()
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    """Images with their labels.
+
+    Attributes:
+        labels: (N,) indices into the dataset's classes; (N, classes) of 1 (present), -1 (absent)
+            and 0 (difficult) where an image has several; None without labels.
+        boxes: (N, 4) left, top, right and bottom of the object in each retrieval query.
+    """
+
+    images: Images
+    labels: NDArray[np.integer[Any]] | None = None
+    boxes: NDArray[np.float64] | None = None
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def select(self, indices: NDArray[np.int64]) -> "Split":
+        return Split(
+            self.images.select(indices),
+            None if self.labels is None else self.labels[indices],
+            None if self.boxes is None else self.boxes[indices],
+        )
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of contents, labels and boxes, the same on every machine."""
+        digest = hashlib.sha256(self.images.digest().encode())
+        for annotation in (self.labels, self.boxes):
+            digest.update(b"-" if annotation is None else annotation.astype("<f8").tobytes())
+        return digest.hexdigest()
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    """A named collection of splits.
+
+    Attributes:
+        splits: ``train`` and ``test`` with labels, or ``train`` alone without. ImageNet adds
+            ``train_1pct`` and ``train_10pct``. Oxford and Paris have ``database`` and ``query``,
+            Copydays ``original`` and ``strong``.
+        classes: the name of each label; empty without labels.
+        is_named: read as one of the known datasets, not as a user's files of the same name.
+        is_subset: a named dataset whose counts differ from the official ones.
+        skipped_images: corrupt images left out at the user's request.
+        relevance: (queries, database) of 0 negative, 1 easy, 2 hard and 3 junk.
+    """
+
+    name: str
+    splits: Mapping[str, Split]
+    classes: tuple[str, ...] = ()
+    is_named: bool = False
+    is_subset: bool = False
+    skipped_images: int = 0
+    relevance: NDArray[np.int8] | None = None

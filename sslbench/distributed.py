@@ -1,0 +1,126 @@
+"""The device, and the collectives of a ``torchrun`` launch. Alone, each is the identity."""
+
+import atexit
+import os
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from sslbench.errors import UsageError
+
+T = TypeVar("T")
+
+# The others wait while the first process lists a dataset or scores a benchmark.
+_TIMEOUT = timedelta(hours=6)
+
+
+def start(device: str = "auto") -> torch.device:
+    """Pick this process's device (CUDA, MPS, CPU), and join the others under ``torchrun``."""
+    is_launched = int(os.environ.get("WORLD_SIZE", "1")) > 1 and "RANK" in os.environ
+    chosen = _pick_device(device, is_launched)
+    if chosen.type == "cuda":
+        torch.cuda.set_device(chosen)
+    if is_launched and not dist.is_initialized():
+        # Gloo stays available beside NCCL, for flags that must not wait for the GPU.
+        backend = "cpu:gloo,cuda:nccl" if chosen.type == "cuda" else "gloo"
+        dist.init_process_group(backend, timeout=_TIMEOUT)
+        atexit.register(_leave)
+    return chosen
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def _pick_device(name: str, is_launched: bool) -> torch.device:
+    has_mps = torch.backends.mps.is_available() and not is_launched
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu"
+    if name == "cpu" or (name == "mps" and has_mps):
+        return torch.device(name)
+    kind, _, number = name.partition(":")
+    number = number or (os.environ.get("LOCAL_RANK", "0") if is_launched else "0")
+    if kind == "cuda" and number.isdigit() and int(number) < torch.cuda.device_count():
+        return torch.device("cuda", int(number))
+    raise UsageError(
+        f"The device '{name}' is not available to this process (torch sees "
+        f"{torch.cuda.device_count()} CUDA devices). Use --device auto or cpu, and start at most "
+        "one process per GPU."
+    )
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def rank() -> int:
+    return dist.get_rank() if world_size() > 1 else 0
+
+
+def barrier() -> None:
+    all_sum(torch.zeros(1))
+
+
+def gather_objects(value: T) -> list[T]:
+    """Every process's value, in rank order."""
+    if world_size() == 1:
+        return [value]
+    values: list[Any] = [None] * world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def broadcast(tensor: Tensor) -> Tensor:
+    """Overwrite ``tensor`` with the first process's."""
+    if world_size() > 1:
+        dist.broadcast(tensor, src=0)
+    return tensor
+
+
+class _AllSum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        total = tensor.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return all_sum(gradient)
+
+
+def all_sum(tensor: Tensor) -> Tensor:
+    """The sum over processes. Its gradient is summed too, as a loss that they share needs."""
+    if world_size() == 1:
+        return tensor
+    total: Tensor = _AllSum.apply(tensor)
+    return total
+
+
+def all_mean(tensor: Tensor) -> Tensor:
+    """The mean over processes, with gradient."""
+    return all_sum(tensor) / world_size()
+
+
+class _AllGather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        parts = [tensor.new_empty(tensor.shape) for _ in range(world_size())]
+        dist.all_gather(parts, tensor.contiguous())
+        return torch.cat(parts)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return all_sum(gradient).chunk(world_size())[rank()]
+
+
+def all_gather(tensor: Tensor) -> Tensor:
+    """(N, ...) from each of W processes to (W * N, ...) in rank order, with gradient."""
+    if world_size() == 1:
+        return tensor
+    gathered: Tensor = _AllGather.apply(tensor)
+    return gathered

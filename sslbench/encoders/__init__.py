@@ -1,0 +1,1 @@
+"""Backbones, checkpoint reading, feature extraction and its cache."""

@@ -1,0 +1,99 @@
+"""Untrained backbones by name. Each maps images (N, 3, H, W) to pooled features (N, D)."""
+
+import torch
+import torchvision
+from torch import Tensor, nn
+from torchvision.models.resnet import BasicBlock
+
+from sslbench.errors import UsageError, unknown_name
+from sslbench.settings import Settings
+
+TORCHVISION_RESNETS = (
+    "resnet18", "resnet34", "resnet50", "resnet101", "resnet152", "resnext50_32x4d",
+    "resnext101_32x8d", "resnext101_64x4d", "wide_resnet50_2", "wide_resnet101_2",
+)  # fmt: skip
+NARROW = "resnet-narrow"
+
+
+class BackboneSettings(Settings):
+    arch: str = "resnet50"
+    """A torchvision ResNet, ``resnet-narrow``, or ``timm:NAME``."""
+    small_stem: bool = False
+    """Give a torchvision ResNet a 3x3 stride-1 stem and no max-pool, for images of 32 pixels."""
+    zero_init_residual: bool = False
+    """Start each residual block of a ResNet as the identity."""
+
+
+class NarrowResNet(nn.Module):
+    """Three residual blocks, sized so that 32-pixel images train on a CPU."""
+
+    def __init__(self, zero_init_residual: bool = False) -> None:
+        super().__init__()
+        self.conv1 = nn.Conv2d(3, 32, 3, padding=1, bias=False)
+        self.bn1 = nn.BatchNorm2d(32)
+        self.layer1 = self._block(32, 32, 2, zero_init_residual)
+        self.layer2 = self._block(32, 64, 2, zero_init_residual)
+        self.layer3 = self._block(64, 128, 2, zero_init_residual)
+
+    @staticmethod
+    def _block(inputs: int, outputs: int, stride: int, zero_init: bool) -> nn.Module:
+        shortcut = nn.Sequential(
+            nn.Conv2d(inputs, outputs, 1, stride, bias=False), nn.BatchNorm2d(outputs)
+        )
+        block = BasicBlock(inputs, outputs, stride, shortcut)
+        if zero_init:
+            nn.init.zeros_(block.bn2.weight)
+        return nn.Sequential(block)
+
+    def forward(self, images: Tensor) -> Tensor:
+        maps = self.bn1(self.conv1(images)).relu_()
+        features: Tensor = self.layer3(self.layer2(self.layer1(maps))).mean((2, 3))
+        return features
+
+
+def build_backbone(settings: BackboneSettings) -> nn.Module:
+    """A randomly initialised backbone, drawn from torch's global generator."""
+    if settings.arch == NARROW:
+        return NarrowResNet(settings.zero_init_residual)
+    if settings.arch in TORCHVISION_RESNETS:
+        return _torchvision_resnet(settings)
+    if not settings.arch.startswith("timm:"):
+        raise unknown_name("backbone", settings.arch, [*TORCHVISION_RESNETS, NARROW, "timm:NAME"])
+    if settings.small_stem:
+        raise UsageError(
+            "Only torchvision ResNets have a small stem. Set backbone.small_stem=false."
+        )
+    return _timm_backbone(settings.arch.removeprefix("timm:"))
+
+
+def _torchvision_resnet(settings: BackboneSettings) -> nn.Module:
+    network: nn.Module = torchvision.models.get_model(
+        settings.arch, zero_init_residual=settings.zero_init_residual
+    )
+    network.fc = nn.Identity()
+    if settings.small_stem:
+        network.conv1 = nn.Conv2d(3, 64, 3, padding=1, bias=False)
+        network.maxpool = nn.Identity()
+    return network
+
+
+def _timm_backbone(name: str) -> nn.Module:
+    import timm
+
+    if not timm.is_model(name):
+        raise unknown_name("timm model", name, timm.list_models())
+    try:
+        # Transformers must take the local views' size too.
+        return timm.create_model(name, num_classes=0, dynamic_img_size=True)
+    except TypeError:
+        return timm.create_model(name, num_classes=0)
+
+
+@torch.no_grad()
+def feature_width(backbone: nn.Module, side: int) -> int:
+    """D, found by passing one blank image of this side."""
+    was_training = backbone.training
+    device = next(backbone.parameters()).device
+    width: int = backbone.eval()(torch.zeros(1, 3, side, side, device=device)).shape[1]
+    backbone.train(was_training)
+    return width

@@ -1,0 +1,23 @@
+"""The two kinds of error that reach a user without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+_MOST_LISTED = 25
+
+
+class UsageError(ValueError):
+    """A user's mistake. The message names the cause and the fix; the exit status is 2."""
+
+
+class RunError(RuntimeError):
+    """Work that started properly and could not finish; the exit status is 1."""
+
+
+def unknown_name(kind: str, name: str, known: Iterable[str]) -> UsageError:
+    """The error for a misspelt name, which suggests the nearest one or lists the choices."""
+    choices = sorted(known)
+    nearest = get_close_matches(name.lower(), choices, n=1)
+    listed = ", ".join(choices[:_MOST_LISTED]) + (", .." if len(choices) > _MOST_LISTED else "")
+    hint = f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {listed}."
+    return UsageError(f"Unknown {kind} '{name}'. {hint}")

@@ -1,0 +1,1 @@
+"""The Benchmark interface, suites and runner."""

@@ -1,0 +1,1 @@
+"""Result files, statistics and tables. Nothing here imports torch."""

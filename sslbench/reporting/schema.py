@@ -1,0 +1,91 @@
+"""The result file: one model and its scores."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field, JsonValue
+
+SCHEMA = 1
+RESAMPLES = 200
+
+
+class _Record(BaseModel):
+    # Unknown fields are kept, so adding to a file never drops what a user or a later release wrote.
+    model_config = ConfigDict(
+        extra="allow", allow_inf_nan=False, validate_by_name=True, serialize_by_alias=True
+    )
+
+
+class Metric(_Record):
+    """One number and its uncertainty.
+
+    Attributes:
+        low, high: a 95% interval, or None.
+        resamples: the metric on resamplings of the test items, drawn from a seed that the
+            fingerprint fixes, so that two models' lists are paired. The spread of their
+            differences is the standard error of the difference, the score's own randomness
+            included.
+        runs: the value in each fit or draw, for a score that is the mean of several.
+    """
+
+    value: float
+    unit: str = "%"
+    low: float | None = None
+    high: float | None = None
+    resamples: list[float] | None = None
+    runs: list[float] | None = None
+
+
+class Score(_Record):
+    """One benchmark on one dataset.
+
+    Attributes:
+        settings: the protocol's choices. With ``version`` and ``fingerprint`` they decide what may
+            be ranked together.
+        conditions: what varies by model or machine: normalisation, input size, precision, engine.
+        coverage: ``complete`` or ``subset`` for a named dataset, ``custom`` for a user's own data.
+        headline: the metrics that a table shows by default.
+        notes: what was left out or changed to suit the data, as sentences.
+    """
+
+    benchmark: str
+    version: int
+    dataset: str
+    fingerprint: str | None = None
+    settings: dict[str, JsonValue] = {}
+    status: Literal["ok", "skipped", "failed"] = "ok"
+    reason: str | None = None
+    metrics: dict[str, Metric] = {}
+    headline: list[str] = []
+    coverage: Literal["complete", "subset", "custom"] = "custom"
+    conditions: dict[str, JsonValue] = {}
+    skipped_images: int = 0
+    notes: list[str] = []
+
+
+class Model(_Record):
+    """What was evaluated.
+
+    Attributes:
+        source: the file's name or the model's address, never a path of one machine.
+        release: the official release's name, when the weights were asked for by it.
+        group: for a checkpoint made here, a label shared by runs that differ only in seed.
+        history: for a checkpoint made here, one record per epoch, as in ``metrics.jsonl``.
+    """
+
+    name: str
+    sha256: str | None = None
+    arch: str | None = None
+    branch: str | None = None
+    pooling: str | None = None
+    source: str | None = None
+    release: str | None = None
+    group: str | None = None
+    seed: int | None = None
+    history: list[dict[str, float | None]] | None = None
+
+
+class Result(_Record):
+    schema_version: int = Field(default=SCHEMA, alias="schema")
+    model: Model
+    environment: dict[str, JsonValue] = {}
+    scores: list[Score] = []

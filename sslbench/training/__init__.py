@@ -1,0 +1,1 @@
+"""The Method interface and the trainer."""

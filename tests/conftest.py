@@ -1,0 +1,76 @@
+"""Fixtures for the whole suite."""
+
+import os
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+from hypothesis import settings
+
+from sslbench.cli.main import main
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("quick")
+
+GOLDEN = Path(os.environ.get("SSLBENCH_GOLDEN") or Path(__file__).parent / "golden").resolve()
+REAL_DATA = (
+    os.environ.get("SSLBENCH_TEST_DATA") and Path(os.environ["SSLBENCH_TEST_DATA"]).resolve()
+)
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path, tmp_path_factory, monkeypatch):
+    """Each test runs in its own folder, with no datasets and an empty cache."""
+    monkeypatch.setenv("SSLBENCH_DATA", str(tmp_path_factory.mktemp("data_root")))
+    monkeypatch.setenv("SSLBENCH_CACHE", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def golden():
+    """`golden("methods/swav")` gives that file's arrays."""
+
+    def load(name):
+        with np.load(GOLDEN / f"{name}.npz", allow_pickle=False) as arrays:
+            return dict(arrays)
+
+    return load
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """`real_data("cifar10")` gives that path in the folder of real images, or skips the test."""
+
+    def find(name):
+        if not REAL_DATA or not (REAL_DATA / name).exists():
+            pytest.skip(f"needs {name} in the folder that SSLBENCH_TEST_DATA names")
+        return REAL_DATA / name
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def flowers(real_data, tmp_path_factory):
+    """800 photos in flowers10/{train,val}/CLASS/."""
+    folder = tmp_path_factory.mktemp("photos")
+    with tarfile.open(real_data("photos/flowers10.tar")) as archive:
+        archive.extractall(folder, filter="data")
+    return folder / "flowers10"
+
+
+@pytest.fixture(scope="session")
+def cli():
+    """`cli("train", "--method", "carp")` gives `.exit_code`, `.stdout` and `.stderr`."""
+    return lambda *words: CliRunner().invoke(main, list(map(str, words)), catch_exceptions=False)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("network"):
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+        try:
+            get_hf_file_metadata(hf_hub_url("timm/resnet18.a1_in1k", "config.json"), timeout=10)
+        except Exception as error:
+            pytest.skip(f"needs the Hugging Face hub ({type(error).__name__})")
