@@ -45,6 +45,7 @@ class Score(_Record):
         coverage: ``complete`` or ``subset`` for a named dataset, ``custom`` for a user's own data.
         headline: the metrics that a table shows by default.
         notes: what was left out or changed to suit the data, as sentences.
+        environment: where it was computed, once that is no longer the file's ``environment``.
     """
 
     benchmark: str
@@ -60,6 +61,7 @@ class Score(_Record):
     conditions: dict[str, JsonValue] = {}
     skipped_images: int = 0
     notes: list[str] = []
+    environment: dict[str, JsonValue] | None = None
 
 
 class Model(_Record):

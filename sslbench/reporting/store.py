@@ -1,0 +1,121 @@
+"""Reading result files, and adding scores to them without losing any."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import JsonValue, ValidationError
+
+from sslbench.errors import UsageError
+from sslbench.files import make_folder, read_text, write_text
+from sslbench.reporting.schema import SCHEMA, Model, Result, Score
+
+_LARGEST_FILE = 64 * 2**20
+# JSON strings hold no raw newline, so this cannot match inside one.
+_NUMBER_LIST = re.compile(r"\[\n[-+\d.e,\s]+\]")
+
+
+def read_result(path: str | Path) -> Result:
+    """The result in a file, or a UsageError that names the file and what is wrong with it."""
+    path = Path(path)
+    content = _read_json(path)
+    if not (isinstance(content, dict) and type(content.get("schema")) is int):
+        raise _foreign(path, 'it has no "schema" number')
+    if content["schema"] > SCHEMA and "model" in content:
+        raise UsageError(
+            f"{path} has schema {content['schema']}, and this sslbench reads up to {SCHEMA}. "
+            "Upgrade sslbench."
+        )
+    for key in ("model", "scores"):
+        if key not in content:
+            raise _foreign(path, f'it has no "{key}"')
+    try:
+        return Result.model_validate(content)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        place = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in problem["loc"])
+        raise UsageError(
+            f"{path} is damaged at {place[1:]}: {problem['msg']}. Mend it, or evaluate again."
+        ) from error
+
+
+def _read_json(path: Path) -> Any:
+    if path.suffix in (".pth", ".pt", ".ckpt", ".safetensors", ".npz"):
+        raise _foreign(path, "it holds weights or features")
+    if path.is_file() and path.stat().st_size > _LARGEST_FILE:
+        raise _foreign(path, f"it is larger than {_LARGEST_FILE // 2**20} MiB")
+    text = read_text(path)
+    if not text.strip():
+        raise _foreign(path, "it is empty")
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise UsageError(
+            f"{path}, line {error.lineno}: not valid JSON ({error.msg.removesuffix(' at')}). "
+            "Mend it, or evaluate again."
+        ) from error
+    except (RecursionError, ValueError) as error:
+        raise _foreign(path, "its JSON is too deep or holds too long a number") from error
+
+
+def _foreign(path: Path, cause: str) -> UsageError:
+    return UsageError(f"{path} is no result file: {cause}. `sslbench evaluate` writes them.")
+
+
+def check_same_model(path: Path, model: Model) -> None:
+    """Refuse a result file that exists and is unreadable, or belongs to other weights."""
+    _read_or_start(path, model)
+
+
+def _read_or_start(path: Path, model: Model) -> Result:
+    if not path.exists():
+        return Result(model=model)
+    result = read_result(path)
+    if result.model.sha256 != model.sha256:
+        raise UsageError(
+            f"{path} holds the scores of other weights, named '{result.model.name}'. "
+            "Give these a file of their own with --name or --out."
+        )
+    return result
+
+
+def add_score(path: Path, model: Model, environment: Mapping[str, JsonValue], score: Score) -> None:
+    """Put one score in a model's file. Several processes may do so at once."""
+    from filelock import FileLock  # It imports asyncio, which `compare` need not wait for.
+
+    make_folder(path.parent)
+    with FileLock(path.with_name(f".{path.name}.lock")):
+        result = _read_or_start(path, model)
+        result.model = result.model.model_copy(update=model.model_dump(exclude_none=True))
+        if result.environment != environment:
+            for earlier in result.scores:
+                earlier.environment = earlier.environment or result.environment
+            result.environment = dict(environment)
+        result.scores = _with_score(result.scores, score)
+        write_text(path, _as_json(result))
+
+
+def _with_score(scores: list[Score], new: Score) -> list[Score]:
+    replaced = [i for i, old in enumerate(scores) if _is_same_attempt(old, new)]
+    if new.status != "ok" and any(scores[i].status == "ok" for i in replaced):
+        return scores
+    kept = [old for i, old in enumerate(scores) if i not in replaced]
+    kept.insert(replaced[0] if replaced else len(kept), new)
+    return kept
+
+
+def _is_same_attempt(a: Score, b: Score) -> bool:
+    if (a.benchmark, a.dataset) != (b.benchmark, b.dataset):
+        return False
+    # One that stopped before it saw the data stands for any protocol on that dataset.
+    if any(score.status != "ok" and score.fingerprint is None for score in (a, b)):
+        return True
+    return (a.version, a.fingerprint, a.settings) == (b.version, b.fingerprint, b.settings)
+
+
+def _as_json(result: Result) -> str:
+    """Indented, with each list of numbers on one line."""
+    text = json.dumps(result.model_dump(mode="json"), indent=2, allow_nan=False)
+    return _NUMBER_LIST.sub(lambda match: "".join(match[0].split()), text) + "\n"
