@@ -1,0 +1,66 @@
+"""Users' text, made to stay text. HTML is escaped by the templates of ``pages.py``."""
+
+import csv
+import io
+import re
+import unicodedata
+from collections.abc import Iterable
+
+from sslbench.console import printable
+
+# An underscore between two letters or digits is plain text in Markdown.
+_MARKDOWN_SPECIAL = re.compile(r"[\\`*\[\]|<>&~$]|(?<![^\W_])_|_(?![^\W_])|:(?=//)")
+_MARKDOWN_ENTITIES = {"<": "&lt;", ">": "&gt;", "&": "&amp;"} | {c: f"&#{ord(c)};" for c in "~$:"}
+
+_LATEX = {c: f"\\{c}" for c in "#$%&_{}"} | {
+    "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}",
+    "<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "`": r"\textasciigrave{}",
+    '"': r"\texttt{\char34}", "±": r"$\pm$", "ß": r"\ss{}", "ø": r"\o{}", "ł": r"\l{}",
+    # These would be read as arguments of the \\ that ends the row before.
+    "[": "{[}", "]": "{]}", "*": "{*}",
+}  # fmt: skip
+_LATEX_ACCENTS = dict(
+    zip("\u0300\u0301\u0302\u0303\u0308\u030a\u030c\u0327", "`'^~\"rvc", strict=True)
+)
+
+
+def one_line(text: str) -> str:
+    """With every control character spelt out, the newline too."""
+    return text if text.isprintable() else printable(text).replace("\n", r"\n")
+
+
+def csv_text(text: str) -> str:
+    """With an apostrophe in front if a spreadsheet would take it for a formula."""
+    is_formula = text.startswith(("\t", "\r")) or text.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{text}" if is_formula else text
+
+
+def csv_table(rows: Iterable[Iterable[object]]) -> str:
+    """CSV in which no string is a formula. Numbers stay numbers, and None is empty."""
+    output = io.StringIO()
+    csv.writer(output, lineterminator="\n").writerows(
+        [csv_text(value) if isinstance(value, str) else value for value in row] for row in rows
+    )
+    return output.getvalue()
+
+
+def markdown_text(text: str) -> str:
+    """For a table cell, or within a line."""
+    return _MARKDOWN_SPECIAL.sub(
+        lambda match: _MARKDOWN_ENTITIES.get(match[0], f"\\{match[0]}"), one_line(text)
+    )
+
+
+def latex_text(text: str) -> str:
+    """ASCII that pdfLaTeX sets with no package. What its fonts lack shows as a code point."""
+    escaped = "".join(map(_latex_character, unicodedata.normalize("NFC", one_line(text))))
+    return re.sub(r"([-'])(?=\1)", r"\1{}", escaped)
+
+
+def _latex_character(character: str) -> str:
+    if character in _LATEX or character.isascii():
+        return _LATEX.get(character, character)
+    letter, *accents = unicodedata.normalize("NFD", character)
+    if letter.isascii() and letter.isalpha() and "".join(accents) in _LATEX_ACCENTS:
+        return f"\\{_LATEX_ACCENTS[accents[0]]}{{{letter}}}"
+    return f"(U+{ord(character):04X})"
