@@ -1,0 +1,124 @@
+"""Turning an image file into 8-bit RGB, by its content and whatever its name."""
+
+import io
+import warnings
+from enum import Enum
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from sslbench.errors import UsageError
+
+MAX_PIXELS = 80_000_000
+
+# Pillow knows more, but hands some of them (EPS) to other programs.
+_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF")
+_JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+# MAX_PIXELS is stricter than the size that Pillow warns of, and damaged EXIF harms no pixel.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+warnings.filterwarnings("ignore", "(possibly )?corrupt EXIF", module=r"PIL\.")
+
+
+class Decoding(Enum):
+    """What is done with a file besides decoding it."""
+
+    AS_VIEWED = "as viewed"
+    """Users' photos: turned upright by EXIF, and white where transparent."""
+    AS_STORED = "as stored"
+    """The named datasets, as in the published protocols: EXIF and alpha are ignored."""
+    TRUNCATED_TOO = "as stored, truncated too"
+    """Oxford and Paris, whose protocol also takes a JPEG that ends early."""
+
+
+class UnreadableImage(UsageError):
+    """A file that gives no image."""
+
+    def __init__(self, message: str) -> None:
+        # DataLoader raises a worker's error anew, with the worker's traceback before the message.
+        super().__init__(message.rpartition(f"{__name__}.{type(self).__name__}: ")[2].strip())
+
+
+def unreadable(path: Path, reason: str) -> UnreadableImage:
+    return UnreadableImage(
+        f"Cannot read the image {path}: {reason}. Replace or remove it, or pass --skip-corrupt."
+    )
+
+
+def decode(path: Path, decoding: Decoding) -> Image.Image:
+    """The first frame of the file, in RGB."""
+    try:
+        with path.open("rb") as file:
+            if not file.peek(1):
+                raise ValueError("the file is empty")
+            if decoding is Decoding.TRUNCATED_TOO and file.peek(2).startswith(_JPEG_START):
+                # What Pillow does under LOAD_TRUNCATED_IMAGES, a switch that all threads share.
+                return _decode(io.BytesIO(file.read() + _JPEG_END), decoding)
+            return _decode(file, decoding)
+    except UnidentifiedImageError as error:
+        raise unreadable(path, f"it is none of {', '.join(_formats())}") from error
+    except Image.DecompressionBombError as error:
+        raise unreadable(path, f"it is over the limit of {MAX_PIXELS:,} pixels") from error
+    except MemoryError:
+        raise
+    except Exception as error:  # Pillow's decoders raise errors of many types on damaged files.
+        raise unreadable(path, getattr(error, "strerror", None) or str(error)) from error
+
+
+def has_image_header(path: Path) -> bool:
+    try:
+        Image.open(path, formats=_formats()).close()
+    except Image.DecompressionBombError:
+        return True
+    except (OSError, ValueError):
+        return False
+    return True
+
+
+@cache
+def _formats() -> tuple[str, ...]:
+    Image.init()
+    return tuple(name for name in _FORMATS if name in Image.OPEN)
+
+
+def _decode(file: io.BufferedReader | io.BytesIO, decoding: Decoding) -> Image.Image:
+    stored = Image.open(file, formats=_formats())
+    if stored.width * stored.height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+    stored.load()
+    image = _eight_bits(stored) if stored.mode.startswith(("I", "F")) else stored
+    if decoding is Decoding.AS_VIEWED:
+        if image.has_transparency_data:
+            white = Image.new("RGBA", image.size, "white")
+            image = Image.alpha_composite(white, image.convert("RGBA"))
+        if (turn := _upright_turn(stored)) is not None:
+            image = image.transpose(turn)
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _eight_bits(image: Image.Image) -> Image.Image:
+    """Scale deep greyscale, which Pillow's own conversion would clip at 255."""
+    values = np.asarray(image, np.float32)
+    white = 1 if image.mode == "F" else 65535
+    if not (values.min() >= 0 and values.max() <= white):
+        raise ValueError(f"its values lie outside 0 to {white}")
+    return Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
+
+
+def _upright_turn(image: Image.Image) -> Image.Transpose | None:
+    # ImageOps.exif_transpose also rewrites the EXIF block, and fails on some cameras' blocks.
+    try:
+        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # Viewers too show a photo with unreadable EXIF as it is stored.
+        return None

@@ -1,0 +1,131 @@
+"""From a user's images, class names and split names to a Dataset."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sslbench.console import notice
+from sslbench.data.dataset import Dataset, Images, Split
+from sslbench.data.images import FileImages
+from sslbench.errors import UsageError
+
+TEST_SHARE = 0.2
+
+Role = Literal["train", "val", "test"]
+ROLES: Mapping[str, Role] = {
+    "train": "train",
+    "training": "train",
+    "val": "val",
+    "valid": "val",
+    "validation": "val",
+    "test": "test",
+    "testing": "test",
+}
+
+
+@dataclass(frozen=True)
+class Part:
+    """Images with the name of each one's class, if they have any."""
+
+    images: Images
+    labels: Sequence[str] | None = None
+
+    def select(self, indices: NDArray[np.int64]) -> "Part":
+        labels = self.labels and [self.labels[index] for index in indices.tolist()]
+        return Part(self.images.select(indices), labels)
+
+
+def assemble(
+    name: str,
+    parts: Mapping[Role, Part],
+    *,
+    skip_corrupt: bool = False,
+    class_order: Sequence[str] | None = None,
+) -> Dataset:
+    """Match classes by name, and hold out test images if the user set none aside.
+
+    Args:
+        class_order: every class that occurs, if they are not to be sorted by name.
+    """
+    used = _used_parts(name, parts)
+    listed = sum(len(part.images) for part in used)
+    if skip_corrupt:
+        used = [
+            part.select(part.images.readable()) if isinstance(part.images, FileImages) else part
+            for part in used
+        ]
+    skipped = listed - sum(len(part.images) for part in used)
+    if used[0].labels is None:
+        return Dataset(name, {"train": Split(used[0].images)}, skipped_images=skipped)
+
+    present = set(used[0].labels)
+    classes = [label for label in class_order or sorted(present) if label in present]
+    train, *held_out = (numbered(name, part, classes) for part in used)
+    if held_out:
+        splits = {"train": train, "test": held_out[0]}
+    else:
+        splits = stratified_split(train)
+        if "test" not in splits:
+            notice(f"{name} has one image in each class, so none can be tested. Labels are unused.")
+            return Dataset(name, {"train": Split(train.images)}, skipped_images=skipped)
+        notice(
+            f"{name} has no labelled test split, so {len(splits['test']):,} of its "
+            f"{len(train):,} images are held out, the same ones every time."
+        )
+    return Dataset(name, splits, tuple(classes), skipped_images=skipped)
+
+
+def numbered(dataset: str, part: Part, classes: Sequence[str]) -> Split:
+    """The split whose labels index ``classes``, which are those of the training images."""
+    assert part.labels is not None
+    index = {label: number for number, label in enumerate(classes)}
+    if unknown := sorted(set(part.labels) - set(classes)):
+        names = ", ".join(f"'{label}'" for label in unknown[:5])
+        more = f" and {len(unknown) - 5:,} more" if len(unknown) > 5 else ""
+        raise UsageError(
+            f"{dataset} has test images but no training images of {names}{more}. "
+            "Check the spelling, add training images, or remove the class."
+        )
+    return Split(part.images, np.array([index[label] for label in part.labels], np.int64))
+
+
+def stratified_split(whole: Split) -> dict[str, Split]:
+    """``train``, and as ``test`` a fifth of each class, at least one image but never all.
+
+    A hash of each image's name stands in for a random generator: it is the same on every machine
+    and in every NumPy, and adding an image moves at most one other.
+    """
+    assert whole.labels is not None
+    names = (whole.images.name(index).encode(errors="replace") for index in range(len(whole)))
+    draws = b"".join(hashlib.blake2s(name, digest_size=8).digest() for name in names)
+    order = np.lexsort((np.frombuffer(draws, "<u8"), whole.labels))
+    sizes = np.bincount(whole.labels)
+    quotas = np.minimum(np.rint(sizes * TEST_SHARE).clip(min=1), sizes - 1)
+    rank_in_class = np.arange(len(whole)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    is_test = rank_in_class < quotas[whole.labels[order]]
+    rows = {"train": order[~is_test], "test": order[is_test]}
+    return {name: whole.select(np.sort(chosen)) for name, chosen in rows.items() if len(chosen)}
+
+
+def _used_parts(name: str, parts: Mapping[Role, Part]) -> list[Part]:
+    """The training part, then the part to test on if there is one."""
+    if "train" not in parts:
+        if len(parts) > 1:
+            raise UsageError(f"{name} has val and test splits but no train split. Add one.")
+        return list(parts.values())
+    candidates: tuple[Role, ...] = ("test", "val")
+    scored = [role for role in candidates if role in parts and parts[role].labels is not None]
+    if scored and parts["train"].labels is None:
+        raise UsageError(
+            f"{name} has classes in its {scored[0]} split but none in train. "
+            "Label the training images too."
+        )
+    for role in candidates:
+        if role in parts and role not in scored[:1]:
+            reason = "test is scored" if role in scored else "it has no labels"
+            notice(f"The {role} split of {name} is not used, as {reason}.")
+    return [parts["train"], *(parts[role] for role in scored[:1])]
