@@ -1,0 +1,55 @@
+"""The choice between torch and faiss, and how rows of features reach either."""
+
+from importlib.util import find_spec
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from sslbench.errors import UsageError
+
+Engine = Literal["auto", "torch", "faiss"]
+Rows = Tensor | NDArray[Any]
+"""(N, D) features. An array may be memory-mapped."""
+
+
+def pick_engine(engine: Engine, device: torch.device) -> Literal["torch", "faiss"]:
+    """``auto`` is faiss where it sees a GPU. On a CPU, torch's matrix products are faster."""
+    if engine == "auto":
+        return "faiss" if faiss_has_gpu(device) else "torch"
+    if engine == "faiss" and find_spec("faiss") is None:
+        raise UsageError("faiss is not installed. Install faiss-gpu or faiss-cpu, or use torch.")
+    return engine
+
+
+def faiss_has_gpu(device: torch.device) -> bool:
+    if device.type != "cuda" or find_spec("faiss") is None:
+        return False
+    import faiss
+
+    return bool(faiss.get_num_gpus())
+
+
+def faiss_index(width: int, device: torch.device) -> Any:
+    """An empty index for exact search by inner product, on the GPU where faiss can use it."""
+    import faiss
+
+    library: Any = faiss  # The CPU build lacks the GPU names.
+    index = library.IndexFlatIP(width)
+    if faiss_has_gpu(device):
+        return library.index_cpu_to_gpu(library.StandardGpuResources(), device.index or 0, index)
+    return index
+
+
+def as_tensor(rows: Rows, device: torch.device | None = None) -> Tensor:
+    """The rows in float32. They may share memory with the input, so do not write to them."""
+    if not isinstance(rows, Tensor):
+        rows = torch.from_numpy(np.require(rows, np.float32, ["C", "W", "E"]))
+    return rows.detach().to(device, torch.float32)
+
+
+def unit_rows(rows: Rows, device: torch.device | None = None) -> Tensor:
+    """The rows at unit length. A row of zeros stays one."""
+    return torch.nn.functional.normalize(as_tensor(rows, device), dim=-1)

@@ -1,0 +1,88 @@
+"""The fixed views through which benchmarks look at an image."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+Interpolation = Literal["bilinear", "bicubic"]
+_FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
+_LONGEST_RESIZE = 2**14
+
+
+class Preprocessing(ABC):
+    """Turns an RGB image into what a network sees. Its ``repr`` keys the feature cache."""
+
+    @abstractmethod
+    def __call__(self, image: Image.Image) -> Image.Image: ...
+
+    def at_size(self, side: int | None) -> "Preprocessing":
+        """The view for an encoder with an input size of its own: the whole central square."""
+        return self if side is None else CentreCrop("bicubic", side, side)
+
+    def pyramid(self, images: Tensor) -> list[Tensor]:
+        """The inputs, from normalised images (N, 3, H, W), whose features are averaged."""
+        return [images]
+
+
+@dataclass(frozen=True)
+class CentreCrop(Preprocessing):
+    """Resize the shorter side, then cut out the centre, rounding as torchvision does."""
+
+    interpolation: Interpolation = "bicubic"
+    resize: int = 256
+    size: int = 224
+
+    def __call__(self, image: Image.Image) -> Image.Image:
+        width, height = (int(self.resize * side / min(image.size)) for side in image.size)
+        left, top = round((width - self.size) / 2), round((height - self.size) / 2)
+        box = (left, top, left + self.size, top + self.size)
+        resampling = _FILTERS[self.interpolation]
+        if max(width, height) <= _LONGEST_RESIZE:
+            return image.resize((width, height), resampling).crop(box)
+        # A thin strip would take gigabytes if it were enlarged whole.
+        x, y = image.width / width, image.height / height
+        source = (box[0] * x, box[1] * y, box[2] * x, box[3] * y)
+        return image.resize((self.size, self.size), resampling, source)
+
+
+@dataclass(frozen=True)
+class Squash(Preprocessing):
+    """Resize to a square, whatever the aspect ratio."""
+
+    size: int = 320
+
+    def __call__(self, image: Image.Image) -> Image.Image:
+        return image.resize((self.size, self.size), Image.Resampling.BICUBIC)
+
+    def at_size(self, side: int | None) -> Preprocessing:
+        return self if side is None else Squash(side)
+
+
+@dataclass(frozen=True)
+class Thumbnail(Preprocessing):
+    """Shrink to a longest side, never enlarging, and look at the result at several scales."""
+
+    size: int = 512
+    scales: tuple[float, ...] = (1.0, 2**-0.5, 0.5)
+
+    def __call__(self, image: Image.Image) -> Image.Image:
+        image = image.copy()
+        image.thumbnail((self.size, self.size), Image.Resampling.LANCZOS)
+        return image
+
+    def pyramid(self, images: Tensor) -> list[Tensor]:
+        return [
+            images
+            if scale == 1
+            else torch.nn.functional.interpolate(images, scale_factor=scale, mode="bilinear")
+            for scale in self.scales
+        ]
+
+
+def normalise(pixels: Tensor, mean: Tensor, std: Tensor) -> Tensor:
+    """uint8 (N, H, W, 3) to float32 (N, 3, H, W), channels-last in memory; mean and std are (3,)."""
+    return (pixels / 255).sub_(mean).div_(std).permute(0, 3, 1, 2)

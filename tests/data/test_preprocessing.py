@@ -1,0 +1,57 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from torchvision import transforms
+
+from sslbench.data.preprocessing import CentreCrop, Squash, Thumbnail, normalise
+from sslbench.encoders.encoder import IMAGENET_MEAN, IMAGENET_STD
+
+MEAN, STD = torch.tensor(IMAGENET_MEAN), torch.tensor(IMAGENET_STD)
+
+
+def noise(width, height):
+    return Image.fromarray(
+        np.random.default_rng(0).integers(256, size=(height, width, 3), dtype="u1")
+    )
+
+
+def as_input(image):
+    return normalise(torch.from_numpy(np.array(image))[None], MEAN, STD)
+
+
+@given(st.integers(8, 400), st.integers(8, 400), st.sampled_from(["bilinear", "bicubic"]))
+def test_centre_crop_equals_torchvisions(width, height, interpolation):
+    reference = transforms.Compose(
+        [
+            transforms.Resize(256, transforms.InterpolationMode(interpolation)),
+            transforms.CenterCrop(224),
+            transforms.ToTensor(),
+            transforms.Normalize(IMAGENET_MEAN, IMAGENET_STD),
+        ]
+    )
+    image = noise(width, height)
+    assert torch.equal(as_input(CentreCrop(interpolation)(image))[0], reference(image))
+
+
+def test_a_thin_strip_is_not_enlarged_whole():
+    strip = Image.new("RGB", (200_000, 1))
+    strip.paste((9, 99, 199), (99_990, 0, 100_010, 1))
+    assert CentreCrop()(strip).getcolors() == [(224 * 224, (9, 99, 199))]
+
+
+@pytest.mark.parametrize("view", [CentreCrop("bilinear"), Squash(), Thumbnail()])
+def test_an_encoders_own_size_replaces_the_protocols(view):
+    assert view.at_size(None) == view
+    assert view.at_size(16)(noise(40, 30)).size == (16, 16)
+    assert view.at_size(16)(noise(16, 16)).tobytes() == noise(16, 16).tobytes()
+
+
+@pytest.mark.golden
+def test_golden_scales(golden):
+    file = golden("protocols/multiscale")
+    view = Thumbnail(int(file["max_side"]))
+    for scale, seen in enumerate(view.pyramid(as_input(view(Image.fromarray(file["image"]))))):
+        np.testing.assert_allclose(seen[0], file[f"input_{scale}"], atol=1e-4)
