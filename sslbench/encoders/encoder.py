@@ -1,11 +1,21 @@
 """An image encoder, with all that is needed to feed it and to report on it."""
 
+import hashlib
+import json
+from collections.abc import Callable
+from typing import Self
+
+import torch
+from pydantic import JsonValue
 from torch import Tensor, nn
 
+from sslbench.errors import UsageError
 from sslbench.reporting.schema import Model
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
+COUNTER = "num_batches_tracked"
+"""BatchNorm's count of batches. It changes no output, and some releases leave it out."""
 
 
 class Encoder(nn.Module):
@@ -13,10 +23,14 @@ class Encoder(nn.Module):
 
     Attributes:
         model: what a result file says of it. ``model.sha256`` covers the tensors and everything
-            else that decides the network's output, so it can key a cache.
+            else that decides the network's output, so it can key a cache. None: never cache.
         mean, std: the normalisation of RGB in [0, 1] that the network expects.
         input_size: the side at which an encoder for small images runs every benchmark; None for
             one that follows each protocol's size.
+        conditions: how the network departs from its architecture's usual form, such as its
+            padding or the patch to which sides are rounded. A result records them.
+        make_untrained: builds the same architecture with seeded random weights, given
+            ``input_size``; None where the architecture is not known.
     """
 
     def __init__(
@@ -26,6 +40,8 @@ class Encoder(nn.Module):
         mean: tuple[float, float, float] = IMAGENET_MEAN,
         std: tuple[float, float, float] = IMAGENET_STD,
         input_size: int | None = None,
+        conditions: dict[str, JsonValue] | None = None,
+        make_untrained: Callable[[int | None], "Encoder"] | None = None,
     ) -> None:
         super().__init__()
         self.network = network
@@ -33,7 +49,41 @@ class Encoder(nn.Module):
         self.mean = mean
         self.std = std
         self.input_size = input_size
+        self.conditions = conditions or {}
+        self.make_untrained = make_untrained
+        self._sealed_layers: str | None = None
 
     def forward(self, images: Tensor) -> Tensor:
         features: Tensor = self.network(images)
         return features
+
+    def untrained(self) -> "Encoder":
+        """The baseline ``random`` for this encoder."""
+        if self.make_untrained is None:
+            raise UsageError(
+                f"There is no untrained version of {self.model.name} to use as 'random'. "
+                "Name an architecture, as in random:resnet50."
+            )
+        return self.make_untrained(self.input_size)
+
+    def seal(self) -> Self:
+        """Enter eval mode, and set ``model.sha256`` from the encoder as it is now."""
+        self.model.sha256 = self._digest()
+        self._sealed_layers = repr(self.network)
+        return self.eval()
+
+    def has_changed(self) -> bool:
+        """Whether a tensor, a layer or the normalisation was changed since ``seal``."""
+        if self._sealed_layers is None:
+            return False
+        return repr(self.network) != self._sealed_layers or self._digest() != self.model.sha256
+
+    def _digest(self) -> str:
+        facts = [self.model.arch, self.model.pooling, self.conditions]
+        inputs = [self.mean, self.std, self.input_size]
+        digest = hashlib.sha256(json.dumps(facts + inputs, sort_keys=True).encode())
+        for name, tensor in sorted(self.network.state_dict().items()):
+            if not name.endswith(COUNTER):
+                digest.update(f"{name} {tuple(tensor.shape)} {tensor.dtype}".encode())
+                digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        return digest.hexdigest()

@@ -1,0 +1,95 @@
+"""Naming a file's backbones, and choosing the one that its authors evaluate."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from itertools import zip_longest
+
+import torch
+from torch import Tensor
+
+# fmt: off
+EVALUATED_OVER = {
+    "teacher": {"student"},  # CARP, DINO
+    "encoder_q": {"encoder_k"},  # MoCo, PCL
+    "base_encoder": {"momentum_encoder"},  # MoCo-v3
+    "model": {"model_ema"},  # InfoMin
+    "ema_model": {"model"},  # MIRA
+    "feature_extractor": {"feature_extractor_teacher"},  # OBoW
+    "online_network": {"target_network"},  # BYOL-PyTorch
+    "online_net": {"target_net"},  # Triplet
+    "encoder": {"momentum_encoder"},  # older solo-learn
+    "backbone": {
+        "momentum_backbone",  # solo-learn
+        "student_backbone", "teacher_backbone", "key_backbone", "backbone_momentum",  # lightly
+        "online_net", "target_net", "encoder_q", "encoder_k", "momentum_encoder",  # OpenMMLab
+    },
+}
+"""Where two prefixes first differ: the word of the evaluated branch, and those of its twins."""
+# fmt: on
+
+_WRAPPERS = {"", "module", "_orig_mod", "_feature_blocks"}
+_CONTAINERS = {"state_dict", "model_state_dict", "classy_state_dict"}
+_KNOWN = set(EVALUATED_OVER).union(*EVALUATED_OVER.values())
+
+
+def _words(name: str) -> list[str]:
+    return [word for word in name.split(".") if word not in _WRAPPERS]
+
+
+def _after_common(name: str, other: str) -> list[str]:
+    """The words of ``name`` from the first that differs from ``other``'s."""
+    words = _words(name)
+    pairs = enumerate(zip_longest(words, _words(other)))
+    return words[next((at for at, (a, b) in pairs if a != b), len(words)) :]
+
+
+def name_branches(prefixes: Collection[str]) -> dict[str, str]:
+    """From the shortest name that tells each backbone apart to its prefix. A lone one may be ''."""
+    if len(prefixes) == 1:
+        (prefix,) = prefixes
+        known = [word for word in _words(prefix) if word in _KNOWN and word != "model"]
+        return {known[0] if known else "": prefix}
+    named = {}
+    for prefix in prefixes:
+        forks = [_after_common(prefix, other) for other in prefixes if other != prefix]
+        longest, shortest = max(forks, key=len), min(forks, key=len)
+        named[".".join(longest[: len(longest) - len(shortest) + 1]) or "root"] = prefix
+    return named if len(named) == len(prefixes) else {p.rstrip(".") or "root": p for p in prefixes}
+
+
+def evaluated_branch(branches: Mapping[str, str], tensors: Mapping[str, Tensor]) -> str | None:
+    """The branch that beats, or is a copy of, every other. None when that would be a guess."""
+
+    def beats(prefix: str, other: str) -> bool:
+        ours, theirs = _after_common(prefix, other), _after_common(other, prefix)
+        return bool(ours and theirs) and theirs[0] in EVALUATED_OVER.get(ours[0], ())
+
+    def is_copy(prefix: str, other: str) -> bool:
+        ours, theirs = under(prefix, tensors), under(other, tensors)
+        return ours.keys() == theirs.keys() and all(torch.equal(ours[k], theirs[k]) for k in ours)
+
+    prefixes = list(branches.values())
+    for name in sorted(branches, key=lambda n: -sum(beats(branches[n], p) for p in prefixes)):
+        prefix = branches[name]
+        if all(p == prefix or beats(prefix, p) or is_copy(prefix, p) for p in prefixes):
+            return name
+    return None
+
+
+def matching_branches(branches: Mapping[str, str], wanted: str) -> list[str]:
+    """The branch of this name, or else those that have these whole words in their prefix."""
+    if wanted in branches:
+        return [wanted]
+    phrase = f".{'.'.join(_words(wanted))}."
+    return [name for name, prefix in branches.items() if phrase in f".{'.'.join(_words(prefix))}."]
+
+
+def under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The tensors whose names start with ``prefix``, without it."""
+    return {name[len(prefix) :]: t for name, t in tensors.items() if name.startswith(prefix)}
+
+
+def groups_beside(prefix: str, names: Iterable[str]) -> Counter[str]:
+    """How many of these tensors lie under each word at which they part from ``prefix``."""
+    rests = ([w for w in _after_common(name, prefix) if w not in _CONTAINERS] for name in names)
+    return Counter(rest[0] if rest else "other" for rest in rests)

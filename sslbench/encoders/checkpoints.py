@@ -1,0 +1,189 @@
+"""From a weights file to the backbones in it, and from one of those to an Encoder."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sslbench.encoders import branches as branching
+from sslbench.encoders.architectures import backbone_encoder, resnet_encoder
+from sslbench.encoders.backbones import BackboneSettings, build_backbone
+from sslbench.encoders.encoder import Encoder
+from sslbench.encoders.formats import METADATA, SUFFIXES, flatten_tensors, read_file
+from sslbench.encoders.namings import Naming, any_of, find_resnets
+from sslbench.encoders.options import INPUT_KEYS, EncoderSettings, apply_input_settings
+from sslbench.encoders.resnets import infer_shape, refuse_other_networks
+from sslbench.encoders.strict import load_strictly, some_of
+from sslbench.errors import UsageError
+from sslbench.settings import validate
+
+OWN_FORMAT = "sslbench"
+_OWN_VERSION = 1
+_SMALL_STEM_SIDE = 32
+
+
+@dataclass
+class Checkpoint:
+    """A file's tensors, and what is known of the backbones among them.
+
+    Attributes:
+        settings: ``EncoderSettings`` keys that the file, its release or the user has set.
+        record: the fields of ``Model`` that come from the file.
+        branches: from each backbone's name to its prefix in ``tensors``.
+        default: the branch that the authors evaluate, if that is known.
+        backbone: the architecture, where it is declared. Otherwise ``namings`` has each prefix's.
+    """
+
+    label: str
+    format: str
+    tensors: dict[str, Tensor]
+    settings: dict[str, Any]
+    record: dict[str, Any] = field(default_factory=dict)
+    branches: dict[str, str] = field(default_factory=dict)
+    default: str | None = None
+    backbone: BackboneSettings | None = None
+    namings: dict[str, Naming] = field(default_factory=dict)
+
+    def search(self) -> None:
+        """Find the backbones by their structure."""
+        if arch := self.settings.pop("arch", None):
+            self.backbone = BackboneSettings(arch=arch)
+            prefixes = _prefixes_of(build_backbone(self.backbone), self.tensors)
+        else:
+            self.namings = find_resnets(self.tensors)
+            prefixes = list(self.namings)
+        self.branches = branching.name_branches(prefixes)
+        self.default = branching.evaluated_branch(self.branches, self.tensors)
+
+    def choose(self, wanted: str | None) -> str:
+        """The name of the branch that the user asked for, or of the default one."""
+        if not self.branches:
+            raise UsageError(self._why_no_backbone())
+        choices = ", ".join(self.branches)
+        if wanted is not None:
+            matches = branching.matching_branches(self.branches, wanted)
+            if len(matches) == 1:
+                return matches[0]
+            fix = f"Choose from: {choices}." if choices else "It has one backbone: drop --branch."
+            raise UsageError(f"{self.label} has no single branch '{wanted}'. {fix}")
+        if self.default is None:
+            if len(self.branches) == len(self.namings):
+                self._refuse_if_none_loads()
+            raise UsageError(
+                f"{self.label} holds {len(self.branches)} backbones: {choices}. Which one do you "
+                "want? Name it with --branch."
+            )
+        return self.default
+
+    def load(self, branch: str) -> tuple[Encoder, list[str]]:
+        """The encoder of one branch, not yet sealed, and the names of the tensors that it took."""
+        prefix = self.branches[branch]
+        try:
+            if self.backbone:
+                encoder, used = self._load_declared(self.backbone, prefix)
+            else:
+                encoder, used = self._load_resnet(self.namings[prefix], prefix)
+        except UsageError as error:
+            raise UsageError(f"{self.label}: {error}") from None
+        encoder.model = encoder.model.model_copy(update=self.record | {"branch": branch or None})
+        return encoder, used
+
+    def _load_declared(self, backbone: BackboneSettings, prefix: str) -> tuple[Encoder, list[str]]:
+        encoder = backbone_encoder(backbone)
+        apply_input_settings(encoder, self.settings)
+        layers = {name.partition(".")[0] for name in encoder.network.state_dict()}
+        inside = re.compile(rf"{re.escape(prefix)}({any_of(layers)})\.")
+        return encoder, load_strictly(encoder.network, self.tensors, prefix.__add__, inside.match)
+
+    def _load_resnet(self, naming: Naming, prefix: str) -> tuple[Encoder, list[str]]:
+        values = {**naming.settings, **self.settings}
+        settings = validate(EncoderSettings, values, "encoder.")
+        tensors = branching.under(prefix, self.tensors)
+        refuse_other_networks(tensors, naming)
+        shape = infer_shape(tensors, naming, settings.depths)
+        with torch.device("meta"):
+            encoder = resnet_encoder(shape, settings)
+        encoder.input_size = _SMALL_STEM_SIDE if shape.kernel == 3 else None
+        apply_input_settings(encoder, {key: values[key] for key in INPUT_KEYS & values.keys()})
+        inside = re.compile(rf"{re.escape(prefix)}({any_of(naming.stem + naming.stages)})\.")
+        return encoder, load_strictly(
+            encoder.network, self.tensors, lambda n: prefix + naming.translate(n), inside.match
+        )
+
+    def _refuse_if_none_loads(self) -> None:
+        """Asking for a branch is no help when each of them would be refused."""
+        errors = []
+        for branch in self.branches:
+            try:
+                self.load(branch)
+            except UsageError as error:
+                errors.append(error)
+            else:
+                return
+        raise errors[0]
+
+    def _why_no_backbone(self) -> str:
+        if not self.tensors:
+            return f"{self.label} is no checkpoint: it holds no tensors. Give a file of weights."
+        groups = some_of(branching.groups_beside("", self.tensors), 6)
+        if self.backbone:
+            return f"{self.label} holds no {self.backbone.arch}, only {groups}. Check encoder.arch."
+        return (
+            f"{self.label} holds no ResNet, only {groups}. Give a file with the backbone; for "
+            "another architecture, such as a ViT, set encoder.arch=timm:NAME."
+        )
+
+
+def open_checkpoint(path: Path, settings: Mapping[str, Any]) -> Checkpoint:
+    """Read a file, and find its backbones. ``settings`` override what the file says of itself."""
+    kind, content = read_file(path)
+    checkpoint = Checkpoint(str(path), kind, flatten_tensors(content, path), dict(settings))
+    checkpoint.record = {"name": _stem(path), "source": path.name}
+    header = content if isinstance(content, dict) else {}
+    try:
+        if isinstance(header.get("format"), str) and header["format"] == OWN_FORMAT:
+            _read_own_header(checkpoint, header, path)
+            return checkpoint
+        if exported := (header.get(METADATA) or {}).get(OWN_FORMAT):
+            checkpoint.settings = json.loads(exported) | checkpoint.settings
+    except (KeyError, TypeError, AttributeError, StopIteration, json.JSONDecodeError) as error:
+        raise UsageError(f"{path} has a damaged sslbench header ({error!r}).") from error
+    checkpoint.search()
+    return checkpoint
+
+
+def _read_own_header(checkpoint: Checkpoint, header: dict[str, Any], path: Path) -> None:
+    if header["version"] != _OWN_VERSION:
+        raise UsageError(f"{path} was written by a later sslbench. Upgrade to read it.")
+    encoder = header["encoder"]
+    checkpoint.format = OWN_FORMAT
+    checkpoint.backbone = validate(BackboneSettings, encoder["backbone"], "backbone.")
+    checkpoint.branches = {name: f"model.{prefix}" for name, prefix in encoder["branches"].items()}
+    checkpoint.default = next(iter(checkpoint.branches))
+    checkpoint.settings = {key: encoder[key] for key in INPUT_KEYS} | checkpoint.settings
+    checkpoint.record |= {key: header.get(key) for key in ("group", "seed", "history")}
+    checkpoint.record["name"] = f"{path.absolute().parent.resolve().name}-step{header['step']}"
+
+
+def _stem(path: Path) -> str:
+    """The name without its suffixes, of which ``.pth.tar`` has two."""
+    stem = Path(path.stem)
+    return stem.stem if stem.suffix.lower() in SUFFIXES else stem.name
+
+
+def _prefixes_of(network: nn.Module, tensors: Mapping[str, Tensor]) -> list[str]:
+    """The prefixes under which most of this network's names are found."""
+    needed = set(network.state_dict())
+    counts = Counter(
+        name[: dot.end()]
+        for name in tensors
+        for dot in re.finditer(r"^|\.", name)
+        if name[dot.end() :] in needed
+    )
+    return [prefix for prefix, count in counts.items() if 2 * count > len(needed)]

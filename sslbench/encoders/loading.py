@@ -1,0 +1,216 @@
+"""From a ``--weights`` value to an Encoder."""
+
+import copy
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sslbench.console import notice, warn
+from sslbench.encoders.architectures import RANDOM
+from sslbench.encoders.backbones import BackboneSettings
+from sslbench.encoders.baselines import PIXELS, pixels_encoder, random_encoder
+from sslbench.encoders.branches import groups_beside
+from sslbench.encoders.checkpoints import Checkpoint, open_checkpoint
+from sslbench.encoders.encoder import COUNTER, Encoder
+from sslbench.encoders.formats import SUFFIXES
+from sslbench.encoders.hubs import timm_encoder
+from sslbench.encoders.huggingface import huggingface_encoder
+from sslbench.encoders.options import INPUT_KEYS, EncoderSettings, apply_input_settings
+from sslbench.encoders.releases import RELEASES, fetch_release
+from sslbench.encoders.strict import some_of
+from sslbench.errors import UsageError, unknown_name
+from sslbench.reporting.schema import Model
+from sslbench.settings import Overrides, flatten, parse_overrides, validate
+
+__all__ = ["EncoderSettings", "is_file_source", "load_encoder", "open_source", "read_settings"]
+
+_RUN_CHECKPOINT = "checkpoint.pth"
+_SCHEMES = (f"{RANDOM}:", "timm:", "hf:")
+
+
+def load_encoder(
+    source: str | Path | nn.Module, *, branch: str | None = None, set: Overrides | None = None
+) -> Encoder:
+    """A module, in eval mode on the CPU, that maps normalised images to pooled features.
+
+    Args:
+        source: a checkpoint or a run's folder, an official release's name, ``timm:NAME``,
+            ``hf:REPO``, ``pixels``, ``random:ARCH``, or a module of your own.
+        branch: which of a file's backbones. By default, the one that its authors evaluate.
+        set: ``EncoderSettings``, as in ``{"mean": [0, 0, 0], "padding": "same"}``.
+
+    Raises:
+        UsageError: the weights cannot be found, or their network cannot be reproduced exactly.
+    """
+    settings = read_settings(set)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        if isinstance(source, nn.Module):
+            _refuse_branch(branch, "A module")
+            return _from_module(source, settings)
+        if is_file_source(source):
+            return _from_checkpoint(open_source(source, settings), branch).seal()
+        return _from_name(str(source), branch, settings).seal()
+
+
+def read_settings(overrides: Overrides | None) -> dict[str, Any]:
+    """The checked values of the keys that were set, with or without ``encoder.`` before them."""
+    values = flatten(parse_overrides(overrides))
+    values = {key.removeprefix("encoder."): value for key, value in values.items()}
+    return validate(EncoderSettings, values, "encoder.").model_dump(exclude_unset=True)
+
+
+def is_file_source(source: str | Path) -> bool:
+    """Whether this is a path or a release, as opposed to a baseline or a hub's model."""
+    return isinstance(source, Path) or not (
+        source in (PIXELS, RANDOM) or source.startswith(_SCHEMES)
+    )
+
+
+def open_source(source: str | Path, settings: Mapping[str, Any]) -> Checkpoint:
+    """The checkpoint at a path, in a run's folder, or of a release."""
+    path = Path(source).expanduser()
+    if isinstance(source, str) and source in RELEASES:
+        if path.is_file() or (path / _RUN_CHECKPOINT).is_file():
+            warn(f"'{source}' is the official release. For your own of that name, give ./{source}.")
+        checkpoint = open_checkpoint(
+            fetch_release(source), {**RELEASES[source].settings, **settings}
+        )
+        checkpoint.record |= {"name": source, "release": source}
+        return checkpoint
+    if path.is_dir():
+        if not (path / _RUN_CHECKPOINT).is_file():
+            raise UsageError(
+                f"{source} is a folder with no {_RUN_CHECKPOINT}. Name a file of weights, or "
+                f"for a transformers model give hf:{source}."
+            )
+        path /= _RUN_CHECKPOINT
+    if path.is_file():
+        return open_checkpoint(path, settings)
+    if isinstance(source, Path) or len(path.parts) > 1 or path.suffix.lower() in SUFFIXES:
+        raise UsageError(f"There is no file {source}. Check the path.")
+    hint = unknown_name("weights", source, [PIXELS, RANDOM, *RELEASES])
+    raise UsageError(
+        f"{str(hint).partition(' Choose from')[0]} Give a file, a release (sslbench list "
+        "weights), timm:NAME, hf:REPO, random:ARCH or pixels."
+    )
+
+
+def _from_checkpoint(checkpoint: Checkpoint, wanted: str | None) -> Encoder:
+    branch = checkpoint.choose(wanted)
+    encoder, used = checkpoint.load(branch)
+    ignored = groups_beside(checkpoint.branches[branch], sorted(checkpoint.tensors.keys() - used))
+    facts = [
+        str(encoder.model.arch),
+        f"branch {branch}" if branch else "one branch",
+        f"{len(used)} tensors loaded",
+        f"ignored: {some_of(ignored, 8) or 'nothing'}",
+    ]
+    notice(f"{encoder.model.name}: {', '.join(facts)}")
+    if not (checkpoint.backbone or checkpoint.settings or encoder.model.release):
+        _warn_of_assumptions(encoder, has_counters=any(name.endswith(COUNTER) for name in used))
+    return encoder
+
+
+def _warn_of_assumptions(encoder: Encoder, has_counters: bool) -> None:
+    """Say when a file shows signs of needing a setting that its tensors cannot reveal."""
+    name = encoder.model.name
+    for release in RELEASES.values():
+        if release.file_name == encoder.model.source and release.settings:
+            flags = " ".join(
+                f"--set encoder.{key}={re.sub(r'[][ ]', '', str(value))}"
+                for key, value in release.settings.items()
+            )
+            return warn(f"If {name} is the release '{release.description}', it needs {flags}.")
+    if "small_stem" in encoder.conditions:
+        warn(
+            f"{name} has a 3x3 stem, so it runs at {encoder.input_size} pixels, with padding 1 and "
+            "ImageNet's mean and std. solo-learn's need --set encoder.stem_padding=2 and their "
+            "dataset's encoder.mean and encoder.std."
+        )
+    elif not has_counters:
+        warn(
+            f"{name} has no BatchNorm counters, like ports from TensorFlow or JAX. If it is "
+            "byol-convert's, it needs --set encoder.padding=same."
+        )
+    return None
+
+
+def _from_name(source: str, branch: str | None, settings: dict[str, Any]) -> Encoder:
+    scheme, _, name = source.partition(":")
+    if scheme != PIXELS and not name:
+        example = {RANDOM: "resnet50", "timm": "resnet50.a1_in1k", "hf": "facebook/dinov2-small"}
+        raise UsageError(f"'{source}' names no model. Write it as in {scheme}:{example[scheme]}.")
+    # Baselines stand beside other weights, and the options are meant for those.
+    if scheme == PIXELS:
+        return pixels_encoder()
+    if scheme == RANDOM:
+        encoder = random_encoder(BackboneSettings(arch=name), None)
+        apply_input_settings(encoder, {key: settings[key] for key in INPUT_KEYS & settings.keys()})
+    else:
+        _refuse_branch(branch, source)
+        encoder = huggingface_encoder(name, settings) if scheme == "hf" else timm_encoder(name)
+        if scheme == "timm":
+            apply_input_settings(encoder, settings)
+        elif Path(name).is_dir():
+            source = f"hf:{Path(name).resolve().name}"
+        notice(f"{source}: {encoder.model.arch}, pooling: {encoder.model.pooling}")
+    encoder.model.name, encoder.model.source = re.sub(r"[^\w.-]+", "-", source), source
+    return encoder
+
+
+def _refuse_branch(branch: str | None, what: str) -> None:
+    if branch is not None:
+        raise UsageError(f"{what} has no branches. Drop --branch, or evaluate it separately.")
+
+
+class _OwnModule(nn.Module):
+    """A user's module, held to giving one vector for each image."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, images: Tensor) -> Tensor:
+        output = self.module(images)
+        if isinstance(output, Tensor) and output.ndim > 1 and output.shape[2:].numel() == 1:
+            return output.flatten(1)
+        found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
+        raise UsageError(f"The module must return features (N, D), but gave {found}. Pool them.")
+
+
+def _from_module(module: nn.Module, settings: Mapping[str, Any]) -> Encoder:
+    """A copy, so that the caller's module keeps its mode and device."""
+    if isinstance(module, Encoder):
+        encoder = _copy(module)
+        is_known = module.model.sha256 is not None and not module.has_changed()
+    else:
+        name = type(module).__name__
+        encoder = Encoder(_OwnModule(_copy(module)), Model(name=name, arch=name))
+        is_known = False
+    apply_input_settings(encoder, settings)
+    if is_known:
+        return encoder.cpu().seal() if settings else encoder.cpu().eval()
+    # No hash can cover all the code that a module runs, so its features are never cached.
+    encoder.model.sha256 = encoder.model.release = None
+    return encoder.cpu().eval()
+
+
+def _copy(module: Any) -> Any:
+    # Tensors that were computed, as by weight_norm, refuse to be deep-copied.
+    computed = {
+        id(value): value.detach().clone()
+        for layer in module.modules()
+        for value in vars(layer).values()
+        if isinstance(value, Tensor) and not value.is_leaf
+    }
+    try:
+        return copy.deepcopy(module, computed)
+    except (TypeError, RuntimeError) as error:
+        raise UsageError(
+            f"The module cannot be copied ({error}). Remove what blocks it."
+        ) from error

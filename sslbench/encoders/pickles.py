@@ -1,0 +1,113 @@
+"""Unpickling a torch file without importing or calling anything that it names.
+
+``torch.load(weights_only=True)`` stops at the first Namespace, NumPy scalar or dict subclass, and
+released checkpoints are full of them. Here every such name becomes an inert ``StandIn``.
+"""
+
+import pickle
+from collections.abc import Callable
+from typing import IO, Any, Self
+
+import torch
+from torch import Tensor
+
+_STORAGE_TYPES = {
+    "FloatStorage": torch.float32,
+    "DoubleStorage": torch.float64,
+    "HalfStorage": torch.float16,
+    "BFloat16Storage": torch.bfloat16,
+    "LongStorage": torch.int64,
+    "IntStorage": torch.int32,
+    "ShortStorage": torch.int16,
+    "CharStorage": torch.int8,
+    "ByteStorage": torch.uint8,
+    "BoolStorage": torch.bool,
+    "ComplexFloatStorage": torch.complex64,
+    "ComplexDoubleStorage": torch.complex128,
+    "QInt32Storage": torch.int32,
+}
+
+StorageReader = Callable[[str, torch.dtype, int], Tensor]
+"""(key, dtype, number of elements) to that storage as a 1-D tensor."""
+
+
+class StandIn(dict[Any, Any]):
+    """Takes the place of any object, and keeps its items and attributes as entries."""
+
+    __hash__ = object.__hash__  # type: ignore[assignment]  # It may have been a key or in a set.
+
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
+        return super().__new__(cls)
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        # An OrderedDict of Python 2 is made from a list of pairs, and some configs from a dict.
+        match arguments:
+            case [dict() as items]:
+                self.update(items)
+            case [list() as pairs]:
+                self.update(p for p in pairs if type(p) is list and [*map(type, p)][:-1] == [str])
+
+    def __call__(self, *arguments: Any) -> "StandIn":
+        return StandIn()
+
+    def __setstate__(self, state: Any) -> None:
+        for part in state if isinstance(state, tuple) else [state]:
+            if isinstance(part, dict):
+                self.update({key: value for key, value in part.items() if key not in self})
+
+    def append(self, item: Any) -> None:
+        self[len(self)] = item
+
+    add = append
+
+
+def _view(storage: Tensor, offset: int, shape: Any, strides: Any, *_: Any) -> Tensor:
+    return storage.as_strided(shape, strides, offset)  # torch checks the bounds.
+
+
+def _first(tensor: Any, *_: Any) -> Any:
+    return tensor
+
+
+def _subclass(rebuild: Callable[..., Any], _: Any, arguments: Any, state: Any) -> Any:
+    return rebuild(*arguments)
+
+
+_REBUILDERS: dict[str, Callable[..., Any]] = {
+    "_rebuild_tensor": _view,
+    "_rebuild_tensor_v2": _view,
+    "_rebuild_parameter": _first,
+    "_rebuild_parameter_with_state": _first,
+    "_rebuild_from_type_v2": _subclass,
+}
+
+
+class _Unpickler(pickle.Unpickler):
+    read_storage: StorageReader
+
+    def find_class(self, module: str, name: str) -> Any:
+        # Each answer is a new object, since a pickle can set attributes on what it is given.
+        if module in ("torch._utils", "torch._tensor") and name in _REBUILDERS:
+            return lambda *arguments: _REBUILDERS[name](*arguments)
+        if module in ("torch", "torch.cuda") and name in _STORAGE_TYPES:
+            return _STORAGE_TYPES[name]
+        return type("StandIn", (StandIn,), {})
+
+    def persistent_load(self, pid: Any) -> Any:
+        if pid[0] == "module":  # The old format wraps the class of a pickled nn.Module.
+            return pid[1]
+        _, dtype, key, _, count, *view = pid
+        storage = self.read_storage(
+            key, dtype if isinstance(dtype, torch.dtype) else torch.uint8, count
+        )
+        if view and view[0]:
+            _, offset, length = view[0]
+            return storage[offset : offset + length]
+        return storage
+
+
+def unpickle(stream: IO[bytes], read_storage: StorageReader) -> Any:
+    """The next pickle in ``stream``, as builtin values, tensors and stand-ins."""
+    unpickler = _Unpickler(stream, encoding="latin1")
+    unpickler.read_storage = read_storage
+    return unpickler.load()

@@ -1,0 +1,63 @@
+"""Official releases by name. Importing this needs no torch."""
+
+from pathlib import Path
+from typing import Any
+
+from sslbench.errors import UsageError
+from sslbench.locations import cache_root
+from sslbench.settings import Settings, read_yaml
+
+
+class PublishedRow(Settings):
+    """A model in the table of published scores."""
+
+    method: str
+    epochs: int
+    multicrop: bool
+
+
+class Release(Settings):
+    """One file of weights, as its authors published it.
+
+    Attributes:
+        url: the file, or with ``browser`` the page from which a person can fetch it.
+        file: the file's name, where that is not the end of ``url``.
+        settings: the ``EncoderSettings`` that its tensors do not reveal.
+    """
+
+    description: str
+    url: str
+    file: str | None = None
+    browser: bool = False
+    settings: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies defaults)
+    published: PublishedRow | None = None
+
+    @property
+    def file_name(self) -> str:
+        return self.file or self.url.partition("?")[0].rpartition("/")[2]
+
+
+RELEASES = {
+    name: Release.model_validate(fields)
+    for name, fields in read_yaml(Path(__file__).with_suffix(".yaml")).items()
+}
+
+
+def release_path(name: str) -> Path:
+    """Where a release's file is kept."""
+    return cache_root() / "weights" / name / RELEASES[name].file_name
+
+
+def fetch_release(name: str) -> Path:
+    """The release's file, downloaded on first use."""
+    from sslbench.downloads import download
+
+    release, path = RELEASES[name], release_path(name)
+    if path.is_file():
+        return path
+    if release.browser:
+        raise UsageError(
+            f"{name} cannot be downloaded without a browser. Get it from {release.url}, "
+            f"and save it as {path}."
+        )
+    return download(release.url, path)

@@ -1,0 +1,212 @@
+# Official releases. `published` names the model's row in the table of published scores, and
+# `settings` holds what its tensors do not reveal. All are trained on ImageNet-1k.
+
+carp-200ep:
+  description: CARP, ResNet-50, 200 epochs, multi-crop
+  url: https://drive.google.com/drive/folders/12zKF5L55kS0oNhHNTwKbCRUkAh-P0zlv
+  file: checkpoint0199.pth
+  browser: true
+  published: {method: CARP, epochs: 200, multicrop: true}
+carp-400ep:
+  description: CARP, ResNet-50, 400 epochs, multi-crop
+  url: https://drive.google.com/drive/folders/12zKF5L55kS0oNhHNTwKbCRUkAh-P0zlv
+  file: checkpoint0399.pth
+  browser: true
+  published: {method: CARP, epochs: 400, multicrop: true}
+carp-400ep-2x224:
+  description: CARP, ResNet-50, 400 epochs, two views
+  url: https://drive.google.com/drive/folders/12zKF5L55kS0oNhHNTwKbCRUkAh-P0zlv
+  file: checkpoint0399.pth
+  browser: true
+  published: {method: CARP, epochs: 400, multicrop: false}
+dino-800ep:
+  description: DINO, ResNet-50, 800 epochs, multi-crop
+  url: https://dl.fbaipublicfiles.com/dino/dino_resnet50_pretrain/dino_resnet50_pretrain.pth
+  published: {method: DINO, epochs: 800, multicrop: true}
+dino-800ep-full:
+  description: DINO, ResNet-50, 800 epochs, multi-crop, with the student
+  url: https://dl.fbaipublicfiles.com/dino/dino_resnet50_pretrain/dino_resnet50_pretrain_full_checkpoint.pth
+  published: {method: DINO, epochs: 800, multicrop: true}
+swav-100ep:
+  description: SwAV, ResNet-50, 100 epochs, multi-crop
+  url: https://dl.fbaipublicfiles.com/deepcluster/swav_100ep_pretrain.pth.tar
+  settings: &swav {std: [0.228, 0.224, 0.225]}
+  published: {method: SwAV, epochs: 100, multicrop: true}
+swav-200ep:
+  description: SwAV, ResNet-50, 200 epochs, multi-crop
+  url: https://dl.fbaipublicfiles.com/deepcluster/swav_200ep_pretrain.pth.tar
+  settings: *swav
+  published: {method: SwAV, epochs: 200, multicrop: true}
+swav-400ep:
+  description: SwAV, ResNet-50, 400 epochs, multi-crop
+  url: https://dl.fbaipublicfiles.com/deepcluster/swav_400ep_pretrain.pth.tar
+  settings: *swav
+  published: {method: SwAV, epochs: 400, multicrop: true}
+swav-800ep:
+  description: SwAV, ResNet-50, 800 epochs, multi-crop
+  url: https://dl.fbaipublicfiles.com/deepcluster/swav_800ep_pretrain.pth.tar
+  settings: *swav
+  published: {method: SwAV, epochs: 800, multicrop: true}
+swav-200ep-bs256:
+  description: SwAV, ResNet-50, 200 epochs, multi-crop, batch 256
+  url: https://dl.fbaipublicfiles.com/deepcluster/swav_200ep_bs256_pretrain.pth.tar
+  settings: *swav
+swav-400ep-bs256:
+  description: SwAV, ResNet-50, 400 epochs, multi-crop, batch 256
+  url: https://dl.fbaipublicfiles.com/deepcluster/swav_400ep_bs256_pretrain.pth.tar
+  settings: *swav
+swav-400ep-2x224:
+  description: SwAV, ResNet-50, 400 epochs, two views
+  url: https://dl.fbaipublicfiles.com/deepcluster/swav_400ep_2x224_pretrain.pth.tar
+  settings: *swav
+  published: {method: SwAV, epochs: 400, multicrop: false}
+swav-400ep-w2:
+  description: SwAV, ResNet-50 with 2 times the channels, 400 epochs
+  url: https://dl.fbaipublicfiles.com/deepcluster/swav_RN50w2_400ep_pretrain.pth.tar
+  settings: *swav
+swav-400ep-w4:
+  description: SwAV, ResNet-50 with 4 times the channels, 400 epochs
+  url: https://dl.fbaipublicfiles.com/deepcluster/swav_RN50w4_400ep_pretrain.pth.tar
+  settings: *swav
+swav-400ep-w5:
+  description: SwAV, ResNet-50 with 5 times the channels, 400 epochs
+  url: https://dl.fbaipublicfiles.com/deepcluster/swav_RN50w5_400ep_pretrain.pth.tar
+  settings: *swav
+deepcluster-v2-400ep:
+  description: DeepCluster-v2, ResNet-50, 400 epochs, multi-crop
+  url: https://dl.fbaipublicfiles.com/deepcluster/deepclusterv2_400ep_pretrain.pth.tar
+  settings: *swav
+deepcluster-v2-400ep-2x224:
+  description: DeepCluster-v2, ResNet-50, 400 epochs, two views
+  url: https://dl.fbaipublicfiles.com/deepcluster/deepclusterv2_400ep_2x224_pretrain.pth.tar
+  settings: *swav
+  published: {method: DeepCluster-v2, epochs: 400, multicrop: false}
+deepcluster-v2-800ep:
+  description: DeepCluster-v2, ResNet-50, 800 epochs, multi-crop
+  url: https://dl.fbaipublicfiles.com/deepcluster/deepclusterv2_800ep_pretrain.pth.tar
+  settings: *swav
+  published: {method: DeepCluster-v2, epochs: 800, multicrop: true}
+# The CARP paper marks its SeLa-v2 as multi-crop, but its code downloads the two-view file.
+sela-v2-400ep:
+  description: SeLa-v2, ResNet-50, 400 epochs, multi-crop
+  url: https://dl.fbaipublicfiles.com/deepcluster/selav2_400ep_pretrain.pth.tar
+  settings: *swav
+  published: {method: SeLa-v2, epochs: 400, multicrop: true}
+sela-v2-400ep-2x224:
+  description: SeLa-v2, ResNet-50, 400 epochs, two views
+  url: https://dl.fbaipublicfiles.com/deepcluster/selav2_400ep_2x224_pretrain.pth.tar
+  settings: *swav
+  published: {method: SeLa-v2, epochs: 400, multicrop: false}
+moco-v1-200ep:
+  description: MoCo-v1, ResNet-50, 200 epochs
+  url: https://dl.fbaipublicfiles.com/moco/moco_checkpoints/moco_v1_200ep/moco_v1_200ep_pretrain.pth.tar
+moco-v2-200ep:
+  description: MoCo-v2, ResNet-50, 200 epochs
+  url: https://dl.fbaipublicfiles.com/moco/moco_checkpoints/moco_v2_200ep/moco_v2_200ep_pretrain.pth.tar
+  published: {method: MoCo-v2, epochs: 200, multicrop: false}
+moco-v2-800ep:
+  description: MoCo-v2, ResNet-50, 800 epochs
+  url: https://dl.fbaipublicfiles.com/moco/moco_checkpoints/moco_v2_800ep/moco_v2_800ep_pretrain.pth.tar
+  published: {method: MoCo-v2, epochs: 800, multicrop: false}
+moco-v3-100ep:
+  description: MoCo-v3, ResNet-50, 100 epochs
+  url: https://dl.fbaipublicfiles.com/moco-v3/r-50-100ep/r-50-100ep.pth.tar
+moco-v3-300ep:
+  description: MoCo-v3, ResNet-50, 300 epochs
+  url: https://dl.fbaipublicfiles.com/moco-v3/r-50-300ep/r-50-300ep.pth.tar
+moco-v3-1000ep:
+  description: MoCo-v3, ResNet-50, 1000 epochs
+  url: https://dl.fbaipublicfiles.com/moco-v3/r-50-1000ep/r-50-1000ep.pth.tar
+  published: {method: MoCo-v3, epochs: 1000, multicrop: false}
+barlow-twins-1000ep:
+  description: Barlow Twins, ResNet-50, 1000 epochs
+  url: https://dl.fbaipublicfiles.com/barlowtwins/ep1000_bs2048_lrw0.2_lrb0.0048_lambd0.0051/resnet50.pth
+  published: {method: Barlow Twins, epochs: 1000, multicrop: false}
+vicreg-1000ep:
+  description: VICReg, ResNet-50, 1000 epochs
+  url: https://dl.fbaipublicfiles.com/vicreg/resnet50.pth
+  published: {method: VICReg, epochs: 1000, multicrop: false}
+vicreg-1000ep-w2:
+  description: VICReg, ResNet-50 with 2 times the channels, 1000 epochs
+  url: https://dl.fbaipublicfiles.com/vicreg/resnet50x2.pth
+simsiam-100ep:
+  description: SimSiam, ResNet-50, 100 epochs
+  url: https://dl.fbaipublicfiles.com/simsiam/models/100ep/pretrain/checkpoint_0099.pth.tar
+simsiam-100ep-bs256:
+  description: SimSiam, ResNet-50, 100 epochs, batch 256
+  url: https://dl.fbaipublicfiles.com/simsiam/models/100ep-256bs/pretrain/checkpoint_0099.pth.tar
+pcl-v1-200ep:
+  description: PCL-v1, ResNet-50, 200 epochs
+  url: https://storage.googleapis.com/sfr-pcl-data-research/PCL_checkpoint/PCL_v1_epoch200.pth.tar
+pcl-v2-200ep:
+  description: PCL-v2, ResNet-50, 200 epochs
+  url: https://storage.googleapis.com/sfr-pcl-data-research/PCL_checkpoint/PCL_v2_epoch200.pth.tar
+  published: {method: PCL-v2, epochs: 200, multicrop: false}
+infomin-800ep:
+  description: InfoMin, ResNet-50, 800 epochs
+  url: https://www.dropbox.com/sh/87d24jqsl6ra7t2/AAAzMTynP3Qc8mIE4XWkgILUa/InfoMin_800.pth?dl=1
+  published: {method: InfoMin, epochs: 800, multicrop: false}
+obow-200ep:
+  description: OBoW, ResNet-50, 200 epochs, multi-crop
+  url: https://github.com/valeoai/obow/releases/download/v0.1.0/ImageNetFull_ResNet50_OBoW_full_feature_extractor.zip
+  published: {method: OBoW, epochs: 200, multicrop: true}
+# The CARP paper lists this file at 980 epochs.
+triplet-940ep:
+  description: Triplet, ResNet-50, 940 epochs
+  url: https://drive.google.com/file/d/19nO2IrT856-0N9BUyZlOrmwafYx-aHNe
+  file: release_ep940.pth
+  browser: true
+  published: {method: Triplet, epochs: 980, multicrop: false}
+mira-800ep:
+  description: MIRA, ResNet-50, 800 epochs, two views
+  url: https://www.dropbox.com/s/m5nepxvp4dkh8bo/mira-800ep.pth.tar?dl=1
+mira-400ep:
+  description: MIRA, ResNet-50, 400 epochs, multi-crop
+  url: https://www.dropbox.com/s/vygli69xu6x4vlo/mira-mc-400ep.pth.tar?dl=1
+coke-1view:
+  description: CoKe, ResNet-50, one view
+  url: https://drive.google.com/file/d/1VZQlGInbSwytn5Y6KpYTQj5eQUqfSPTR
+  file: coke-1view.pth.tar
+  browser: true
+coke-2view:
+  description: CoKe, ResNet-50, two views
+  url: https://drive.google.com/file/d/1PMBwwSlqa0qrDCR_40XzptHBv8Wsat9p
+  file: coke-2view.pth.tar
+  browser: true
+coke-multicrop:
+  description: CoKe, ResNet-50, multi-crop
+  url: https://drive.google.com/file/d/11z7UHtshY3USR0MsVICKubYzPwfFd7bV
+  file: coke-multicrop.pth.tar
+  browser: true
+byol-1000ep:
+  description: BYOL, ResNet-50, 1000 epochs, as converted by ajtejankar/byol-convert
+  url: https://drive.google.com/file/d/1nwaOpgmjpiOxJez7gUKQmYEiQIJe5Yss
+  file: pretrain_res50x1.pth.tar
+  browser: true
+  settings: {padding: same}
+  published: {method: BYOL, epochs: 1000, multicrop: false}
+byol-pytorch:
+  description: BYOL, ResNet-50, as retrained by yaox12/BYOL-PyTorch
+  url: https://drive.google.com/file/d/1TLZHDbV-qQlLjkR8P0LZaxzwEE6O_7g1
+  file: byol-pytorch.pth.tar
+  browser: true
+simclr-v1:
+  description: SimCLR, ResNet-50, which you convert with tonylins/simclr-converter
+  url: https://github.com/tonylins/simclr-converter
+  file: resnet50-1x.pth
+  browser: true
+  settings: &unnormalised {mean: [0, 0, 0], std: [1, 1, 1]}
+  published: {method: SimCLR, epochs: 1000, multicrop: false}
+simclr-v2:
+  description: SimCLR-v2, ResNet-50, which you convert with Separius/SimCLRv2-Pytorch
+  url: https://github.com/Separius/SimCLRv2-Pytorch
+  file: r50_1x_sk0.pth
+  browser: true
+  settings: *unnormalised
+  published: {method: SimCLR-v2, epochs: 800, multicrop: false}
+supervised-v1:
+  description: Supervised, ResNet-50, torchvision's IMAGENET1K_V1
+  url: https://download.pytorch.org/models/resnet50-0676ba61.pth
+supervised-v2:
+  description: Supervised, ResNet-50, torchvision's IMAGENET1K_V2
+  url: https://download.pytorch.org/models/resnet50-11ad3fa6.pth

@@ -1,0 +1,192 @@
+"""ResNets of any depth and width, and how their shape is read from their tensors."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from statistics import mode
+
+from pydantic import JsonValue
+from torch import Tensor, nn
+from torchvision.models.resnet import BasicBlock, Bottleneck, ResNet
+
+from sslbench.encoders.namings import OTHER_NETWORKS, STAGES, Naming
+from sslbench.encoders.options import EncoderSettings
+from sslbench.errors import UsageError
+
+_USUAL_DEPTHS = {
+    False: [(2, 2, 2, 2), (3, 4, 6, 3)],
+    True: [(3, 4, 6, 3), (3, 4, 23, 3), (3, 8, 36, 3)],
+}
+_STATISTICS = ("weight", "bias", "running_mean", "running_var")
+
+
+@dataclass(frozen=True)
+class ResNetShape:
+    """What the tensors' shapes say.
+
+    Attributes:
+        stem, kernel: the first convolution's filters, and their side.
+        width: the first stage's output channels, over 4 for bottlenecks. Each stage doubles it.
+        inner: the channels of the first stage's 3x3 convolutions, in ``groups`` groups.
+    """
+
+    is_bottleneck: bool
+    depths: tuple[int, ...]
+    stem: int
+    kernel: int
+    width: int
+    inner: int
+    groups: int
+
+    @property
+    def name(self) -> str:
+        """torchvision's name where it has one; ``resnet50w2`` has twice the channels throughout."""
+        layers = sum(self.depths) * (3 if self.is_bottleneck else 2) + 2
+        name = f"resnet{layers}"
+        if self.groups > 1:
+            name = f"resnext{layers}_{self.groups}x{self.inner // self.groups}d"
+        elif self.inner != self.width:
+            name = f"wide_{name}_{self.inner / self.width:g}"
+        if self.width != 64:
+            name += f"w{self.width / 64:g}"
+        if self.stem != self.width:
+            name += f"-stem{self.stem}"
+        if self.depths not in _USUAL_DEPTHS[self.is_bottleneck]:
+            name += "-" + "-".join(map(str, self.depths))
+        return name
+
+
+def infer_shape(
+    tensors: Mapping[str, Tensor], naming: Naming, depths: tuple[int, ...] | None
+) -> ResNetShape:
+    """Sizes are put to a vote, so that a misshapen tensor is blamed and its neighbours are not."""
+
+    def shape(name: str) -> tuple[int, ...]:
+        tensor = tensors.get(naming.translate(name))
+        return () if tensor is None else tuple(tensor.shape)
+
+    def channels(block: str, number: int) -> int:
+        names = [f"{block}bn{number}.{leaf}" for leaf in _STATISTICS]
+        shapes = filter(None, map(shape, [*names, f"{block}conv{number}.weight"]))
+        return max(1, mode([size[0] for size in shapes] or [64]))
+
+    is_bottleneck = any(shape(f"layer{stage}.0.conv3.weight") for stage in STAGES)
+    inner = channels("layer1.0.", 1)
+    middles = [shape(f"layer{stage}.0.conv2.weight") for stage in STAGES]
+    groups = mode([s[0] // s[1] for s in middles if len(s) == 4 and s[0] >= s[1] > 0] or [1])
+    return ResNetShape(
+        is_bottleneck,
+        depths or _count_blocks(tensors, naming, is_bottleneck),
+        stem=channels("", 1),
+        kernel=3 if shape("conv1.weight")[2:] == (3, 3) else 7,
+        width=max(1, channels("layer1.0.", 3) // 4) if is_bottleneck else inner,
+        inner=inner,
+        groups=groups if is_bottleneck and inner % groups == 0 else 1,
+    )
+
+
+def _count_blocks(
+    tensors: Mapping[str, Tensor], naming: Naming, is_bottleneck: bool
+) -> tuple[int, ...]:
+    counts = []
+    for stage in naming.stages:
+        blocks = map(re.compile(rf"{re.escape(stage)}\.(\d{{1,2}})\.").match, tensors)
+        counts.append(1 + max((int(block[1]) for block in blocks if block), default=0))
+    usual_depths = _USUAL_DEPTHS[is_bottleneck]
+    if tuple(counts) not in usual_depths:
+        for usual in usual_depths:
+            lacking = [count < blocks for count, blocks in zip(counts, usual, strict=True)]
+            # More likely a usual network that lost its last blocks than a new one.
+            if sum(lacking) == 1 and all(map(int.__le__, counts, usual)):
+                stage_at = lacking.index(True)
+                name = naming.translate(f"layer{stage_at + 1}.{counts[stage_at]}.conv1.weight")
+                raise UsageError(
+                    f"the whole block of {name} is missing. If the network really is this "
+                    f"shallow, set encoder.depths={','.join(map(str, counts))}."
+                )
+    return tuple(counts)
+
+
+def refuse_other_networks(tensors: Mapping[str, Tensor], naming: Naming) -> None:
+    """Name the relatives of the ResNet that these layers cannot reproduce."""
+    for pattern, network in OTHER_NETWORKS.items():
+        if marker := next(filter(re.compile(pattern).search, tensors), None):
+            raise UsageError(
+                f"this is {network} (it has {marker}), which cannot be reproduced from "
+                "torchvision's layers. If timm has it, set encoder.arch=timm:NAME."
+            )
+    name = naming.translate("conv1.weight")
+    if name in tensors and tensors[name].ndim == 4 and tensors[name].shape[1] != 3:
+        raise UsageError(
+            f"{name} takes {tensors[name].shape[1]}-channel images, not RGB. Networks for Lab "
+            "channels, such as CMC and VISSL's Colorization, cannot be reproduced."
+        )
+
+
+def departures(shape: ResNetShape, settings: EncoderSettings) -> dict[str, JsonValue]:
+    """How the network differs from torchvision's of that name, as ``Encoder.conditions``."""
+    usual = {
+        "padding": "symmetric",
+        "stem_padding": shape.kernel // 2,
+        "max_pool": shape.kernel == 7,
+        "stride_in_1x1": False,
+    }
+    chosen = settings.model_dump(include=set(usual), exclude_none=True)
+    changed = {key: value for key, value in chosen.items() if value != usual[key]}
+    return changed | ({"small_stem": True} if shape.kernel == 3 else {})
+
+
+def build_resnet(shape: ResNetShape, settings: EncoderSettings) -> nn.Module:
+    """The network, with torchvision's layer names and initialisation, and no classifier."""
+    if settings.stride_in_1x1 and not shape.is_bottleneck:
+        raise UsageError(f"{shape.name} has no 1x1 convolutions. Drop encoder.stride_in_1x1.")
+    if settings.padding == "same" and settings.stem_padding is not None:
+        raise UsageError("encoder.padding=same decides the stem's too. Drop encoder.stem_padding.")
+    network = _ScaledResNet(shape)
+    if settings.stem_padding is not None:
+        network.conv1.padding = (settings.stem_padding,) * 2
+    if not (shape.kernel == 7 if settings.max_pool is None else settings.max_pool):
+        network.maxpool = nn.Identity()
+    if settings.stride_in_1x1:
+        for block in (network.layer2[0], network.layer3[0], network.layer4[0]):
+            block.conv1.stride, block.conv2.stride = (2, 2), (1, 1)
+    if settings.padding == "same":
+        _pad_as_tensorflow(network)
+    return network
+
+
+class _ScaledResNet(ResNet):  # type: ignore[misc]
+    def __init__(self, shape: ResNetShape) -> None:
+        # torchvision's constructor fixes the stem and the stages at 64 channels and up.
+        nn.Module.__init__(self)
+        self._norm_layer, self.dilation = nn.BatchNorm2d, 1
+        self.inplanes, self.groups = shape.stem, shape.groups
+        self.base_width = 64 * shape.inner / (shape.groups * shape.width)
+        stride = 2 if shape.kernel == 7 else 1
+        self.conv1 = nn.Conv2d(3, shape.stem, shape.kernel, stride, shape.kernel // 2, bias=False)
+        self.bn1 = nn.BatchNorm2d(shape.stem)
+        self.relu = nn.ReLU(inplace=True)
+        self.maxpool: nn.Module = nn.MaxPool2d(3, 2, 1)
+        block = Bottleneck if shape.is_bottleneck else BasicBlock
+        for at, depth in enumerate(shape.depths):
+            stage = self._make_layer(block, shape.width << at, depth, stride=2 if at else 1)
+            self.add_module(f"layer{at + 1}", stage)
+        self.avgpool = nn.AdaptiveAvgPool2d(1)
+        self.fc = nn.Identity()
+        for layer in self.modules():
+            if isinstance(layer, nn.Conv2d) and not layer.weight.is_meta:
+                nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
+
+
+def _pad_as_tensorflow(network: nn.Module) -> None:
+    """Only strided layers with a kernel above 1 pad differently."""
+    from timm.layers import Conv2dSame, MaxPool2dSame
+
+    for name, layer in list(network.named_modules()):
+        if isinstance(layer, nn.MaxPool2d):
+            network.set_submodule(name, MaxPool2dSame(3, 2))
+        elif isinstance(layer, nn.Conv2d) and layer.stride[0] > 1 and layer.kernel_size[0] > 1:
+            channels = layer.in_channels, layer.out_channels
+            same = Conv2dSame(*channels, layer.kernel_size[0], 2, groups=layer.groups, bias=False)
+            same.weight = layer.weight
+            network.set_submodule(name, same)
