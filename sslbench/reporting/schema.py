@@ -71,6 +71,7 @@ class Model(_Record):
         source: the file's name or the model's address, never a path of one machine.
         release: the official release's name, when the weights were asked for by it.
         group: for a checkpoint made here, a label shared by runs that differ only in seed.
+        step: for a checkpoint made here, its training step. Runs are grouped only at one step.
         history: for a checkpoint made here, one record per epoch, as in ``metrics.jsonl``.
     """
 
@@ -83,6 +84,7 @@ class Model(_Record):
     release: str | None = None
     group: str | None = None
     seed: int | None = None
+    step: int | None = None
     history: list[dict[str, float | None]] | None = None
 
 

@@ -40,6 +40,30 @@ def paired_test(a: Metric, b: Metric) -> Difference | None:
     return Difference(value, value - margin, value + margin, p_value)
 
 
+def seed_test(
+    a: Metric, b: Metric, a_seeds: Sequence[float], b_seeds: Sequence[float]
+) -> Difference | None:
+    """``paired_test`` for means over training seeds, whose values are in the two lists.
+
+    Each mean's variance over seeds is added to the test sample's, and the reference is Welch's t.
+    A side with one value is taken as that fixed checkpoint.
+    """
+    groups = [(_variance(s) / len(s), len(s) - 1) for s in (a_seeds, b_seeds) if len(s) > 1]
+    seed_variance = sum(part for part, _ in groups)
+    sample_variance = _paired_variance(a, b)
+    if sample_variance is None or seed_variance < _ROUNDING**2:
+        return paired_test(a, b)
+
+    from scipy.special import stdtr, stdtrit
+
+    variance = sample_variance + seed_variance
+    degrees = variance**2 / sum(part**2 / part_degrees for part, part_degrees in groups)
+    value, error = a.value - b.value, math.sqrt(variance)
+    margin = float(stdtrit(degrees, 1 - ALPHA / 2)) * error
+    p_value = 2 * float(stdtr(degrees, -abs(value) / error))
+    return Difference(value, value - margin, value + margin, p_value)
+
+
 def _paired_variance(a: Metric, b: Metric) -> float | None:
     if not (a.resamples and b.resamples and len(a.resamples) == len(b.resamples) > 1):
         return None
@@ -52,11 +76,16 @@ def _variance(values: Sequence[float]) -> float:
     return math.dist(values, [mean] * len(values)) ** 2 / (len(values) - 1)
 
 
-def holm(p_values: Sequence[float]) -> list[float]:
-    """Holm's adjusted p-values, in the order given."""
+def holm(p_values: Sequence[float], family: int = 0) -> list[float]:
+    """Holm's adjusted p-values, in the order given.
+
+    ``family`` counts the tests when some were not made. Those count as p = 1, so no result is
+    smaller than if they had been.
+    """
+    family = max(family, len(p_values))
     adjusted = [1.0] * len(p_values)
     largest = 0.0
     for position, index in enumerate(sorted(range(len(p_values)), key=p_values.__getitem__)):
-        largest = max(largest, (len(p_values) - position) * p_values[index])
+        largest = max(largest, (family - position) * p_values[index])
         adjusted[index] = min(1.0, largest)
     return adjusted

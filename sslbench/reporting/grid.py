@@ -1,0 +1,200 @@
+"""A table as words: what the terminal, Markdown, LaTeX and HTML all show."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from itertools import zip_longest
+from statistics import median
+from string import ascii_lowercase
+
+from sslbench.reporting.table import Cell, Column, Row, Table
+
+_MARKS = {"best": "*", "tied": "=", "untested": "?"}
+_LEGEND = {
+    "*": "* highest",
+    "=": "= tied: a paired test cannot tell it from the highest (5%, Holm-corrected)",
+    "?": "? cannot be tested",
+}
+
+
+@dataclass
+class Entry:
+    """Text, followed by a mark from the legend and the letters of footnotes."""
+
+    text: str
+    mark: str = ""
+    letters: str = ""
+    is_bold: bool = False
+    value: float | None = None
+    cell: Cell | None = None
+
+
+@dataclass
+class Heading:
+    benchmark: str
+    dataset: str
+    metric: Entry
+
+
+@dataclass
+class Line:
+    name: Entry
+    entries: list[Entry]
+
+
+@dataclass
+class Section:
+    title: str
+    lines: list[Line]
+
+
+@dataclass
+class Grid:
+    """Each line of each section has one entry per heading. The first section has no title."""
+
+    headings: list[Heading] = field(default_factory=list)
+    sections: list[Section] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def number(value: float, unit: str = "%", sign: str = "") -> str:
+    decimals = 0 if unit != "%" and value == round(value) else 1
+    return f"{value:{sign}z.{decimals}f}"
+
+
+class _Footnotes:
+    """Letters in order of use. What holds for a whole column or row is noted once, at its head."""
+
+    def __init__(self, table: Table) -> None:
+        self.letters: dict[str, str] = {}
+        self.of_column = {
+            column: column.protocol.notes
+            + _shared(row.cells[column].notes for row in table.rows if column in row.cells)
+            for column in table.shown
+        }
+
+    def refer(self, notes: Iterable[str]) -> str:
+        for note in (notes := list(notes)):
+            repeats, letter = divmod(len(self.letters), 26)
+            self.letters.setdefault(note, f"{ascii_lowercase[letter]}{repeats or ''}")
+        return ",".join(sorted({self.letters[note] for note in notes}))
+
+    def of_cells(self, row: Row) -> dict[Column, list[str]]:
+        return {
+            column: [note for note in row.cells[column].notes if note not in noted]
+            for column, noted in self.of_column.items()
+            if column in row.cells
+        }
+
+
+def _shared(lists: Iterable[list[str]]) -> list[str]:
+    first, *others = list(lists) or [[]]
+    return [note for note in first if all(note in other for other in others)]
+
+
+def lay_out(table: Table) -> Grid:
+    footnotes = _Footnotes(table)
+    grid = Grid()
+    for column, notes in footnotes.of_column.items():
+        metric = Entry(column.metric, letters=footnotes.refer(notes))
+        grid.headings.append(Heading(column.protocol.benchmark, column.protocol.data_label, metric))
+    measured = [_scores(row, table, footnotes) for row in table.rows]
+    published = [_scores(row, table, footnotes) for row in table.published]
+    others = [row for row in table.rows if table.baseline not in (None, row.name)]
+    sections = {
+        "": [_margins(table)],
+        f"Difference from {table.baseline}, ± its 95% interval": _lines(others, table, _difference),
+        "Measured minus published": _lines(table.rows, table, _gap),
+        "Published, not measured here": published,
+    }
+    grid.sections = [Section("", measured)]
+    grid.sections += [Section(title, kept) for title, s in sections.items() if (kept := filled(s))]
+    _prepend(grid, "mean rank", [row.mean_rank for row in table.rows])
+    _prepend(grid, "average", [row.average for row in table.rows])
+    grid.notes = _legend(grid, table)
+    grid.notes += [f"({letter}) {note}" for note, letter in footnotes.letters.items()]
+    grid.notes += table.notes
+    return grid
+
+
+def filled(lines: list[Line]) -> list[Line]:
+    return [line for line in lines if any(entry.value is not None for entry in line.entries)]
+
+
+def _scores(row: Row, table: Table, footnotes: _Footnotes) -> Line:
+    notes = footnotes.of_cells(row)
+    of_row = _shared(notes.values())
+    name = f"{row.name} ({len(row.runs)} seeds)" if row.runs else row.name
+    line = Line(Entry(name, letters=footnotes.refer(of_row)), [])
+    for column in table.shown:
+        if (cell := row.cells.get(column)) is None:
+            score = row.unfinished(column.protocol)
+            line.entries.append(Entry(score.status if score else "-"))
+            continue
+        text = number(cell.metric.value, column.unit)
+        text += "" if cell.spread is None else f"±{cell.spread:.1f}"
+        letters = footnotes.refer(note for note in notes[column] if note not in of_row)
+        mark, is_bold = _MARKS.get(cell.standing or "", ""), cell.standing in ("best", "tied")
+        line.entries.append(Entry(text, mark, letters, is_bold, cell.metric.value, cell))
+    return line
+
+
+def _lines(rows: list[Row], table: Table, entry: Callable[[Cell], Entry | None]) -> list[Line]:
+    return [
+        Line(
+            Entry(row.name),
+            [(entry(row.cells[c]) if c in row.cells else None) or Entry("-") for c in table.shown],
+        )
+        for row in rows
+    ]
+
+
+def _difference(cell: Cell) -> Entry | None:
+    if cell.difference is None:
+        return None
+    text = number(cell.difference, cell.metric.unit, "+")
+    if cell.verdict is None:
+        return Entry(text, "?", value=cell.difference)
+    text += f"±{cell.verdict.test.high - cell.difference:.1f}"
+    is_significant = cell.verdict.is_significant
+    return Entry(text, "!" if is_significant else "", "", is_significant, cell.difference)
+
+
+def _gap(cell: Cell) -> Entry | None:
+    return None if cell.gap is None else Entry(number(cell.gap, sign="+"), value=cell.gap)
+
+
+def _margins(table: Table) -> Line:
+    line = Line(Entry("median 95% interval"), [])
+    for column in table.shown:
+        metrics = [row.cells[column].metric for row in table.rows if column in row.cells]
+        halves = [(m.high - m.low) / 2 for m in metrics if m.low is not None and m.high is not None]
+        half = median(halves) if halves else None
+        line.entries.append(Entry("" if half is None else f"±{half:.1f}", value=half))
+    return line
+
+
+def _prepend(grid: Grid, title: str, values: list[float | None]) -> None:
+    """Add a first column, with a value for each measured model."""
+    if None in values:
+        return
+    grid.headings.insert(0, Heading("overall", "", Entry(title)))
+    lines = [line for section in grid.sections for line in section.lines]
+    for line, value in zip_longest(lines, values):
+        line.entries.insert(0, Entry("" if value is None else number(value), value=value))
+
+
+def _legend(grid: Grid, table: Table) -> list[str]:
+    marks = {e.mark for section in grid.sections for line in section.lines for e in line.entries}
+    notes = []
+    if used := [meaning for mark, meaning in _LEGEND.items() if mark in marks]:
+        notes.append(f"Marks: {'; '.join(used)}.")
+    if table.baseline is not None:
+        notes.append("A difference marked ! is significant (paired test, 5%, Holm-corrected).")
+    if any(row.runs for row in table.rows):
+        notes.append(
+            "Groups of seeds show mean ± standard deviation. Intervals and tests cover the test "
+            "sample, and training seeds only for groups."
+        )
+    else:
+        notes.append("Intervals and tests cover the test sample, not training seeds.")
+    return notes

@@ -1,0 +1,80 @@
+"""Runs that differ only in their training seed, as one row."""
+
+from collections import defaultdict
+from collections.abc import Hashable
+from statistics import fmean, stdev
+
+from sslbench.reporting.escaping import one_line
+from sslbench.reporting.inputs import unused_name
+from sslbench.reporting.schema import Metric, Model
+from sslbench.reporting.statistics import seed_test
+from sslbench.reporting.table import Cell, Row
+
+
+def group_seeds(rows: list[Row], baseline: str | None) -> tuple[list[Row], list[str]]:
+    """The rows with each group in place of its runs, and notes. A baseline's group stays apart."""
+    candidates: dict[Hashable, list[Row]] = defaultdict(list)
+    for row in rows:
+        model = _model(row)
+        is_run = model.group is not None and model.seed is not None
+        candidates[(model.group, _stage(model)) if is_run else row].append(row)
+    names = {row.name for row in rows}
+    stages = [_model(runs[0]).group for runs in candidates.values() if len(runs) > 1]
+    grouped, notes = [], []
+    for runs in candidates.values():
+        model = _model(runs[0])
+        if len(runs) == 1 or any(run.name == baseline for run in runs):
+            grouped += runs
+        elif len({_model(run).seed for run in runs}) < len(runs):
+            grouped += runs
+            notes.append(f"The runs of '{model.group}' are not grouped, as a seed is repeated.")
+        else:
+            name = f"{model.group}" + (
+                f" ({_stage(model)})" if stages.count(model.group) > 1 else ""
+            )
+            name = unused_name(one_line(name), names)
+            names.add(name)
+            grouped.append(_group(name, runs))
+    return grouped, notes
+
+
+def _model(row: Row) -> Model:
+    return row.results[row.name].model
+
+
+def _stage(model: Model) -> str:
+    """What tells checkpoints of one run apart."""
+    step = model.step or (model.history or [{}])[-1].get("step")
+    parts = [model.branch, model.pooling, step and f"step {step:.0f}"]
+    return ", ".join(part for part in parts if part)
+
+
+def _group(name: str, runs: list[Row]) -> Row:
+    group = Row(name, "group", runs=runs)
+    for run in runs:
+        run.kind = "run"
+        group.results |= run.results
+    for column in dict.fromkeys(column for run in runs for column in run.cells):
+        cells = [run.cells[column] for run in runs if column in run.cells]
+        mean = group.cells[column] = _mean([cell.metric for cell in cells])
+        mean.notes = list(dict.fromkeys(note for cell in cells for note in cell.notes))
+        if len(cells) < len(runs):
+            mean.notes.append(f"Only {len(cells)} of the {len(runs)} seeds have this score.")
+    return group
+
+
+def _mean(metrics: list[Metric]) -> Cell:
+    seeds = [metric.value for metric in metrics]
+    if len(metrics) == 1:
+        return Cell(metrics[0], seeds)
+    mean = Metric(value=fmean(seeds), unit=metrics[0].unit)
+    resamples = [metric.resamples or [] for metric in metrics]
+    if len(set(map(len, resamples))) == 1:
+        mean.resamples = list(map(fmean, zip(*resamples, strict=True)))
+    # The mean's interval is that of its difference from a constant zero.
+    zero = Metric(value=0, resamples=[0.0] * len(mean.resamples or []))
+    if interval := seed_test(mean, zero, seeds, []):
+        is_signed = any(metric.low is None or metric.low < 0 for metric in metrics)
+        mean.low = interval.low if is_signed else max(interval.low, 0.0)
+        mean.high = min(interval.high, 100.0) if mean.unit == "%" else interval.high
+    return Cell(mean, seeds, stdev(seeds))
