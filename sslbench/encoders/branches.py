@@ -18,6 +18,7 @@ EVALUATED_OVER = {
     "online_network": {"target_network"},  # BYOL-PyTorch
     "online_net": {"target_net"},  # Triplet
     "encoder": {"momentum_encoder"},  # older solo-learn
+    "classy_state_dict": {"loss"}, "base_model": {"loss"},  # VISSL's losses hold momentum copies
     "backbone": {
         "momentum_backbone",  # solo-learn
         "student_backbone", "teacher_backbone", "key_backbone", "backbone_momentum",  # lightly

@@ -29,6 +29,7 @@ class Encoder(nn.Module):
             one that follows each protocol's size.
         conditions: how the network departs from its architecture's usual form, such as its
             padding or the patch to which sides are rounded. A result records them.
+        definition: whatever else decides the output and shows in no tensor. It enters the hash.
         make_untrained: builds the same architecture with seeded random weights, given
             ``input_size``; None where the architecture is not known.
     """
@@ -41,6 +42,7 @@ class Encoder(nn.Module):
         std: tuple[float, float, float] = IMAGENET_STD,
         input_size: int | None = None,
         conditions: dict[str, JsonValue] | None = None,
+        definition: str = "",
         make_untrained: Callable[[int | None], "Encoder"] | None = None,
     ) -> None:
         super().__init__()
@@ -50,6 +52,7 @@ class Encoder(nn.Module):
         self.std = std
         self.input_size = input_size
         self.conditions = conditions or {}
+        self.definition = definition
         self.make_untrained = make_untrained
         self._sealed_layers: str | None = None
 
@@ -68,22 +71,23 @@ class Encoder(nn.Module):
 
     def seal(self) -> Self:
         """Enter eval mode, and set ``model.sha256`` from the encoder as it is now."""
-        self.model.sha256 = self._digest()
+        self.model.sha256 = self.digest()
         self._sealed_layers = repr(self.network)
         return self.eval()
 
     def has_changed(self) -> bool:
         """Whether a tensor, a layer or the normalisation was changed since ``seal``."""
-        if self._sealed_layers is None:
+        if self._sealed_layers is None or self.model.sha256 is None:
             return False
-        return repr(self.network) != self._sealed_layers or self._digest() != self.model.sha256
+        return repr(self.network) != self._sealed_layers or self.digest() != self.model.sha256
 
-    def _digest(self) -> str:
-        facts = [self.model.arch, self.model.pooling, self.conditions]
+    def digest(self) -> str:
+        """A SHA-256 of the tensors and the settings, the same for any layout of a file."""
+        facts = [self.model.arch, self.model.pooling, self.conditions, self.definition]
         inputs = [self.mean, self.std, self.input_size]
-        digest = hashlib.sha256(json.dumps(facts + inputs, sort_keys=True).encode())
+        total = hashlib.sha256(json.dumps(facts + inputs, sort_keys=True).encode())
         for name, tensor in sorted(self.network.state_dict().items()):
-            if not name.endswith(COUNTER):
-                digest.update(f"{name} {tuple(tensor.shape)} {tensor.dtype}".encode())
-                digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-        return digest.hexdigest()
+            if isinstance(tensor, Tensor) and not name.endswith(COUNTER):
+                total.update(f"{name} {tuple(tensor.shape)} {tensor.dtype}".encode())
+                total.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        return total.hexdigest()

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sslbench.console import stderr
 from sslbench.encoders.architectures import RANDOM, seeded_encoder
 from sslbench.encoders.checkpoints import Checkpoint
 from sslbench.encoders.encoder import COUNTER, Encoder
@@ -52,7 +54,8 @@ def huggingface_encoder(repository: str, settings: Mapping[str, Any]) -> Encoder
     source = f"hf:{repository}"
     with _quiet_transformers() as transformers, fetching(source):
         config = transformers.AutoConfig.from_pretrained(repository, trust_remote_code=False)
-        if not hasattr(getattr(config, "vision_config", config), "num_channels"):
+        takes_images = hasattr(getattr(config, "vision_config", config), "num_channels")
+        if not takes_images or getattr(config, "is_encoder_decoder", False):
             raise UsageError(f"{source} is a {config.model_type} model, not an image encoder.")
         if hasattr(config, "mask_ratio"):
             config.mask_ratio = 0.0  # A masked autoencoder hides patches even in eval mode.
@@ -88,10 +91,15 @@ def _quiet_transformers() -> Iterator[Any]:
     logging = transformers.utils.logging
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
+    hides_bars = logging.is_progress_bar_enabled() and not stderr.is_terminal
+    if hides_bars:
+        logging.disable_progress_bar()
     try:
         yield transformers
     finally:
         logging.set_verbosity(verbosity)
+        if hides_bars:
+            logging.enable_progress_bar()
 
 
 def _normalisation(transformers: Any, repository: str) -> dict[str, Any]:
@@ -151,16 +159,17 @@ def _pooled_encoder(model: Any, source: str) -> Encoder:
     return Encoder(
         network,
         Model(name=RANDOM, arch=f"hf:{config.model_type}", pooling=same[0]),
-        conditions=conditions | _settings_without_tensors(config),
+        conditions=conditions,
+        definition=_definition(config),
         make_untrained=partial(seeded_encoder, partial(_untrained, type(model), config, source)),
     )
 
 
-def _settings_without_tensors(config: Any) -> dict[str, Any]:
-    """Choices that change the features and no tensor, so that ``sha256`` must be told of them."""
-    keys = ("num_attention_heads", "num_heads", "hidden_act", "layer_norm_eps")
-    strides = ("downsample_in_first_stage", "downsample_in_bottleneck", "output_stride")
-    return {key: getattr(config, key) for key in keys + strides if hasattr(config, key)}
+def _definition(config: Any) -> str:
+    """The config, which holds choices that no tensor shows, such as the number of heads."""
+    incidental = ("_name_or_path", "transformers_version")
+    values = {k: v for k, v in config.to_diff_dict().items() if k not in incidental}
+    return json.dumps(values, sort_keys=True, default=str)
 
 
 def _untrained(kind: Any, config: Any, source: str) -> Encoder:

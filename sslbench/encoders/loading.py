@@ -1,13 +1,12 @@
 """From a ``--weights`` value to an Encoder."""
 
-import copy
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from sslbench.console import notice, warn
 from sslbench.encoders.architectures import RANDOM
@@ -19,11 +18,11 @@ from sslbench.encoders.encoder import COUNTER, Encoder
 from sslbench.encoders.formats import SUFFIXES
 from sslbench.encoders.hubs import timm_encoder
 from sslbench.encoders.huggingface import huggingface_encoder
+from sslbench.encoders.modules import module_encoder
 from sslbench.encoders.options import INPUT_KEYS, EncoderSettings, apply_input_settings
 from sslbench.encoders.releases import RELEASES, fetch_release
 from sslbench.encoders.strict import some_of
 from sslbench.errors import UsageError, unknown_name
-from sslbench.reporting.schema import Model
 from sslbench.settings import Overrides, flatten, parse_overrides, validate
 
 __all__ = ["EncoderSettings", "is_file_source", "load_encoder", "open_source", "read_settings"]
@@ -51,7 +50,7 @@ def load_encoder(
         torch.default_generator.manual_seed(0)
         if isinstance(source, nn.Module):
             _refuse_branch(branch, "A module")
-            return _from_module(source, settings)
+            return module_encoder(source, settings)
         if is_file_source(source):
             return _from_checkpoint(open_source(source, settings), branch).seal()
         return _from_name(str(source), branch, settings).seal()
@@ -158,7 +157,8 @@ def _from_name(source: str, branch: str | None, settings: dict[str, Any]) -> Enc
             apply_input_settings(encoder, settings)
         elif Path(name).is_dir():
             source = f"hf:{Path(name).resolve().name}"
-        notice(f"{source}: {encoder.model.arch}, pooling: {encoder.model.pooling}")
+        arch = str(encoder.model.arch).removeprefix(f"{scheme}:")
+        notice(f"{source}: {arch}, {encoder.model.pooling} pooling")
     encoder.model.name, encoder.model.source = re.sub(r"[^\w.-]+", "-", source), source
     return encoder
 
@@ -166,51 +166,3 @@ def _from_name(source: str, branch: str | None, settings: dict[str, Any]) -> Enc
 def _refuse_branch(branch: str | None, what: str) -> None:
     if branch is not None:
         raise UsageError(f"{what} has no branches. Drop --branch, or evaluate it separately.")
-
-
-class _OwnModule(nn.Module):
-    """A user's module, held to giving one vector for each image."""
-
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__()
-        self.module = module
-
-    def forward(self, images: Tensor) -> Tensor:
-        output = self.module(images)
-        if isinstance(output, Tensor) and output.ndim > 1 and output.shape[2:].numel() == 1:
-            return output.flatten(1)
-        found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
-        raise UsageError(f"The module must return features (N, D), but gave {found}. Pool them.")
-
-
-def _from_module(module: nn.Module, settings: Mapping[str, Any]) -> Encoder:
-    """A copy, so that the caller's module keeps its mode and device."""
-    if isinstance(module, Encoder):
-        encoder = _copy(module)
-        is_known = module.model.sha256 is not None and not module.has_changed()
-    else:
-        name = type(module).__name__
-        encoder = Encoder(_OwnModule(_copy(module)), Model(name=name, arch=name))
-        is_known = False
-    apply_input_settings(encoder, settings)
-    if is_known:
-        return encoder.cpu().seal() if settings else encoder.cpu().eval()
-    # No hash can cover all the code that a module runs, so its features are never cached.
-    encoder.model.sha256 = encoder.model.release = None
-    return encoder.cpu().eval()
-
-
-def _copy(module: Any) -> Any:
-    # Tensors that were computed, as by weight_norm, refuse to be deep-copied.
-    computed = {
-        id(value): value.detach().clone()
-        for layer in module.modules()
-        for value in vars(layer).values()
-        if isinstance(value, Tensor) and not value.is_leaf
-    }
-    try:
-        return copy.deepcopy(module, computed)
-    except (TypeError, RuntimeError) as error:
-        raise UsageError(
-            f"The module cannot be copied ({error}). Remove what blocks it."
-        ) from error

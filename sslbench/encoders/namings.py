@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -86,9 +86,8 @@ def any_of(names: Iterable[str]) -> str:
     return "|".join(map(re.escape, names))
 
 
-def find_resnets(names: Iterable[str]) -> dict[str, Naming]:
+def find_resnets(names: Collection[str]) -> dict[str, Naming]:
     """Each prefix under which residual stages lie, and the naming that explains most of them."""
-    names = list(names)
     best: dict[str, tuple[int, Naming]] = {}
     for naming in NAMINGS:
         pattern = re.compile(
@@ -98,6 +97,7 @@ def find_resnets(names: Iterable[str]) -> dict[str, Naming]:
         for match in filter(None, map(pattern.search, names)):
             found[match.string[: match.start()]].append(match[1])
         for prefix, stages in found.items():
-            if len(set(stages)) > 1 and len(stages) > best.get(prefix, (0,))[0]:
+            is_backbone = len(set(stages)) > 1 or f"{prefix}{naming.stem[0]}.weight" in names
+            if is_backbone and len(stages) > best.get(prefix, (0,))[0]:
                 best[prefix] = len(stages), naming
     return {prefix: naming for prefix, (_, naming) in best.items()}

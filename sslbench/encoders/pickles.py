@@ -61,6 +61,10 @@ class StandIn(dict[Any, Any]):
     add = append
 
 
+def _stand_in_class() -> type:
+    return type("StandIn", (StandIn,), {})
+
+
 def _view(storage: Tensor, offset: int, shape: Any, strides: Any, *_: Any) -> Tensor:
     return storage.as_strided(shape, strides, offset)  # torch checks the bounds.
 
@@ -78,6 +82,7 @@ _REBUILDERS: dict[str, Callable[..., Any]] = {
     "_rebuild_tensor_v2": _view,
     "_rebuild_parameter": _first,
     "_rebuild_parameter_with_state": _first,
+    "_rebuild_device_tensor_from_cpu_tensor": _first,
     "_rebuild_from_type_v2": _subclass,
 }
 
@@ -91,7 +96,9 @@ class _Unpickler(pickle.Unpickler):
             return lambda *arguments: _REBUILDERS[name](*arguments)
         if module in ("torch", "torch.cuda") and name in _STORAGE_TYPES:
             return _STORAGE_TYPES[name]
-        return type("StandIn", (StandIn,), {})
+        if name == "getattr":  # How a nested class is named.
+            return lambda *_: _stand_in_class()
+        return _stand_in_class()
 
     def persistent_load(self, pid: Any) -> Any:
         if pid[0] == "module":  # The old format wraps the class of a pickled nn.Module.

@@ -197,6 +197,18 @@ simclr-v1:
   browser: true
   settings: &unnormalised {mean: [0, 0, 0], std: [1, 1, 1]}
   published: {method: SimCLR, epochs: 1000, multicrop: false}
+simclr-v1-w2:
+  description: SimCLR, ResNet-50 with 2 times the channels, converted in the same way
+  url: https://github.com/tonylins/simclr-converter
+  file: resnet50-2x.pth
+  browser: true
+  settings: *unnormalised
+simclr-v1-w4:
+  description: SimCLR, ResNet-50 with 4 times the channels, converted in the same way
+  url: https://github.com/tonylins/simclr-converter
+  file: resnet50-4x.pth
+  browser: true
+  settings: *unnormalised
 simclr-v2:
   description: SimCLR-v2, ResNet-50, which you convert with Separius/SimCLRv2-Pytorch
   url: https://github.com/Separius/SimCLRv2-Pytorch

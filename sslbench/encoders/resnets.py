@@ -39,12 +39,15 @@ class ResNetShape:
     groups: int
 
     @property
+    def layers(self) -> int:
+        return sum(self.depths) * (3 if self.is_bottleneck else 2) + 2
+
+    @property
     def name(self) -> str:
         """torchvision's name where it has one; ``resnet50w2`` has twice the channels throughout."""
-        layers = sum(self.depths) * (3 if self.is_bottleneck else 2) + 2
-        name = f"resnet{layers}"
+        name = f"resnet{self.layers}"
         if self.groups > 1:
-            name = f"resnext{layers}_{self.groups}x{self.inner // self.groups}d"
+            name = f"resnext{self.layers}_{self.groups}x{self.inner // self.groups}d"
         elif self.inner != self.width:
             name = f"wide_{name}_{self.inner / self.width:g}"
         if self.width != 64:

@@ -1,0 +1,95 @@
+"""What ``sslbench inspect`` finds in a weights file."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from sslbench.encoders.branches import groups_beside
+from sslbench.encoders.checkpoints import Checkpoint
+from sslbench.encoders.encoder import Encoder
+from sslbench.encoders.loading import is_file_source, load_encoder, open_source, read_settings
+from sslbench.encoders.strict import some_of
+from sslbench.errors import UsageError
+from sslbench.settings import Overrides
+
+Facts = dict[str, str]
+
+
+def inspect(source: str | Path, *, set: Overrides | None = None) -> Iterator[tuple[str, Facts]]:
+    """Titled groups of facts: first the file, then each backbone in it.
+
+    Raises:
+        UsageError: after the facts, if no backbone can be loaded.
+    """
+    if not is_file_source(source):
+        yield str(source), _describe_encoder(load_encoder(source, set=set))
+        return
+    with torch.random.fork_rng(devices=[]):
+        checkpoint = open_source(source, read_settings(set))
+        branches = dict(_describe_branches(checkpoint))
+    if checkpoint.tensors:
+        yield checkpoint.label, _describe_file(checkpoint)
+    yield from branches.items()
+    if all("refused" in facts for facts in branches.values()):
+        checkpoint.load(checkpoint.choose(None))
+
+
+def _describe_file(checkpoint: Checkpoint) -> Facts:
+    facts = {"format": checkpoint.format, "tensors": f"{len(checkpoint.tensors):,}"}
+    if not checkpoint.branches:
+        facts["groups"] = _counted("", list(checkpoint.tensors))
+    elif checkpoint.default is None:
+        facts["default branch"] = "none is known: choose one with --branch"
+    for key in ("release", "group", "seed"):
+        if checkpoint.record.get(key) is not None:
+            facts[key] = str(checkpoint.record[key])
+    return facts
+
+
+def _describe_branches(checkpoint: Checkpoint) -> Iterator[tuple[str, Facts]]:
+    for branch, prefix in checkpoint.branches.items():
+        title = f"Branch {branch}" if branch else "Backbone"
+        if branch and branch == checkpoint.default:
+            title += " (default)"
+        facts = {"prefix": prefix or "none"}
+        if prefix in checkpoint.namings:
+            facts["layer names"] = checkpoint.namings[prefix].label
+        try:
+            encoder, used = checkpoint.load(branch)
+        except UsageError as error:
+            facts["refused"] = str(error).removeprefix(f"{checkpoint.label}: ")
+        else:
+            facts["tensors loaded"] = str(len(used))
+            facts["ignored"] = _counted(prefix, sorted(checkpoint.tensors.keys() - used))
+            facts |= _describe_encoder(encoder.seal())
+        yield title, facts
+
+
+def _counted(prefix: str, names: list[str]) -> str:
+    groups = groups_beside(prefix, names)
+    return some_of((f"{group} ({count})" for group, count in groups.items()), 12) or "nothing"
+
+
+def _describe_encoder(encoder: Encoder) -> Facts:
+    parameters = sum(parameter.numel() for parameter in encoder.parameters())
+    facts = {
+        "model name": encoder.model.name,
+        "architecture": encoder.model.arch,
+        "parameters": f"{parameters:,}",
+        "features": _feature_width(encoder),
+        "pooling": encoder.model.pooling or "none",
+        "mean": ", ".join(f"{value:g}" for value in encoder.mean),
+        "std": ", ".join(f"{value:g}" for value in encoder.std),
+        "input size": encoder.input_size or "each protocol's",
+        **encoder.conditions,
+        "sha256": encoder.model.sha256,
+    }
+    return {key: str(value) for key, value in facts.items()}
+
+
+@torch.no_grad()
+def _feature_width(encoder: Encoder) -> int:
+    side = encoder.input_size or 224
+    width: int = encoder(torch.zeros(1, 3, side, side)).shape[1]
+    return width
