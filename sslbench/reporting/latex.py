@@ -1,5 +1,6 @@
 """The table in booktabs, as a file that compiles alone and also works with ``\\input``."""
 
+import textwrap
 from dataclasses import replace
 
 from sslbench.reporting.escaping import latex_text
@@ -65,7 +66,7 @@ def _table(grid: Grid) -> str:
     for section in grid.sections:
         lines.append(r"\midrule")
         if section.title:
-            title = rf"\parbox{{55ex}}{{\raggedright\itshape {latex_text(section.title)}}}"
+            title = rf"\itshape {_wrapped(section.title, 2 * _NAME_WIDTH)}"
             lines.append(_row([rf"\multicolumn{{{count + 1}}}{{l}}{{{title}}}"]))
         lines += [_row(list(map(_entry, [line.name, *line.entries]))) for line in section.lines]
     return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", r"\end{table}", ""])
@@ -88,9 +89,9 @@ def _entry(entry: Entry) -> str:
     return text + (rf"\rlap{{{superscript}}}" if len(raised) <= 2 else superscript)
 
 
-def _wrapped(text: str) -> str:
-    if len(text) <= _NAME_WIDTH:
+def _wrapped(text: str, width: int = _NAME_WIDTH) -> str:
+    if len(text) <= width:
         # Braces keep "(" after a rule from being read as its argument.
         return f"{{{latex_text(text)}}}" if text.startswith("(") else latex_text(text)
-    parts = [latex_text(text[i : i + _NAME_WIDTH]) for i in range(0, len(text), _NAME_WIDTH)]
+    parts = map(latex_text, textwrap.wrap(text, width))
     return r"\begin{tabular}[b]{@{}l@{}}" + r"\\".join(parts) + r"\end{tabular}"

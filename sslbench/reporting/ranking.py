@@ -2,8 +2,8 @@
 
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
-from itertools import combinations
-from math import comb
+from itertools import comb, infinations
+from math import comb, inf
 from statistics import fmean
 
 from sslbench.reporting.statistics import holm, seed_test
@@ -61,9 +61,9 @@ def summarise(columns: list[Column], rows: list[Row]) -> list[str]:
         else:
             left_out[task] = None
     shared = [column for task in tasks.values() for column in task]
-    if len(shared) == 1:
-        rows.sort(key=lambda row: -row.cells[shared[0]].metric.value)
     if len(shared) < 2:
+        for first in (shared or list(filter(_is_counted, columns)))[:1]:
+            rows.sort(key=lambda row: -row.cells[first].metric.value if first in row.cells else inf)
         why = "No average, as fewer than two of these scores can be compared across all models."
         return [why] if left_out else []
     values = {column: sorted(row.cells[column].metric.value for row in rows) for column in shared}

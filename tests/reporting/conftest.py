@@ -1,0 +1,100 @@
+"""Made-up result files, whose resamples have a known spread."""
+
+import json
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+
+def _metric(value, noise, seed):
+    """Two models' resamples differ with a standard deviation of about `noise`."""
+    shared = np.random.default_rng(0).normal(size=200)
+    own = np.random.default_rng(seed).normal(size=200)
+    resamples = value + shared + own / own.std(ddof=1) * noise / 2**0.5
+    return {"value": value, "low": value - 2, "high": value + 2, "resamples": resamples.tolist()}
+
+
+@pytest.fixture
+def score():
+    """`score(80)` is a k-NN score; `score({"nmi": 60}, benchmark="kmeans")` any other."""
+    seeds = iter(range(1, 10**6))
+
+    def make(values, benchmark="knn", dataset="pets", noise=1.0, **fields):
+        values = values if isinstance(values, dict) else {"top1_k20": values}
+        metrics = {
+            name: value if isinstance(value, dict) else _metric(value, noise, next(seeds))
+            for name, value in values.items()
+        }
+        common = {"benchmark": benchmark, "dataset": dataset, "version": 1, "fingerprint": "abc"}
+        return common | {"metrics": metrics} | fields
+
+    return make
+
+
+@pytest.fixture
+def result():
+    """`result("dino", score, ..., seed=0)` writes a file in `results/`."""
+
+    def write(name, *scores, file=None, **model):
+        path = Path("results", file or f"{zlib.crc32(name.encode())}.json")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        content = {"schema": 1, "model": {"name": name, **model}, "scores": scores}
+        path.write_text(json.dumps(content))
+        return path
+
+    return write
+
+
+@pytest.fixture
+def records(cli):
+    """What `compare results --format json` prints."""
+
+    def run(*words):
+        done = cli("compare", "results", "--format", "json", *words)
+        assert done.exit_code == 0, done.stderr
+        return json.loads(done.stdout)
+
+    return run
+
+
+@pytest.fixture
+def by_model(records):
+    return lambda *words: {record["model"]: record for record in records(*words)}
+
+
+@pytest.fixture
+def words(cli):
+    """The terminal table, with each run of white space as one space."""
+    return lambda *options: " ".join(cli("compare", "results", *options).stdout.split())
+
+
+@pytest.fixture
+def many_models(result, score):
+    """`many_models(names)` gives each 17 benchmark-dataset pairs, and a history."""
+
+    def write(names):
+        datasets = [
+            "pets",
+            "flowers102",
+            "aircraft",
+            "cars",
+            "country211",
+            "food101",
+            "stl10",
+            "gtsrb",
+            "imagenet",
+        ]
+        for i, name in enumerate(names):
+            v = 40 + i * 7 % 31
+            knn = {"top1_k10": v - 1, "top1_k20": v}
+            scores = [score(knn, "knn", d, headline=["top1_k20"]) for d in datasets]
+            scores += [score({"nmi": v}, "kmeans", d) for d in ["cifar10", *datasets[-3:]]]
+            scores += [score({"map_n1": v, "map_n2": v + 1, "map_full": v + 9}, "svm", "voc07")]
+            scores += [score({"map_hard": v}, "retrieval", d) for d in ["roxford5k", "rparis6k"]]
+            scores += [score({"map_strong": v}, "copy_detection", "copydays")]
+            history = [{"epoch": e, "loss": 5 / e, "knn_student": None} for e in (1, 2, 3)]
+            result(name, *scores, history=history)
+
+    return write

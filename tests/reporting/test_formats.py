@@ -1,0 +1,110 @@
+import csv
+import io
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
+from rich.cells import cell_len
+
+from sslbench.reporting.escaping import markdown_text, one_line
+
+AWKWARD = [
+    "=1+1", "@home", "-2+3", "[bold red]x[/]", "a|b *c* _d_ `e` :smile:", "<i>x</i> &amp;",
+    r"50% $x$ #1 {a}^~\relax", "*star", "(round) a--b", "naïve 模型", 'say "a, b"',
+    "two\nlines\x1b[2J",
+]  # fmt: skip
+LONG = "timm_vit_base_patch16_clip_224.laion2b_ft_in12k_in1k"
+
+
+@pytest.fixture
+def awkward(result, score):
+    for i, name in enumerate(AWKWARD):
+        result(name, score({name: 90 - i}, name, name, notes=[name]), score(90 - i))
+    return [name.replace("\n", r"\n").replace("\x1b", r"\x1b") for name in AWKWARD]
+
+
+@pytest.mark.parametrize("width", [40, 80, 200])
+def test_the_terminal_table_fits_and_loses_nothing(cli, many_models, monkeypatch, width):
+    names = [LONG, LONG + "2", "模型" * 8, *(f"model{i}" for i in range(6))]
+    many_models(names)
+    monkeypatch.setenv("COLUMNS", str(width))
+    text = cli("compare", "results").stdout
+    assert max(map(cell_len, text.splitlines())) <= width
+    assert all(name in text.replace("\n", "") for name in names)
+    values = re.findall(r"(?<= )\d+\.\d", text)
+    assert len(values) == 9 * (19 + 2)
+    assert values.count("47.0") == 17
+
+
+def test_a_heading_wider_than_the_terminal_is_folded(cli, result, score, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    result("a", score(80, dataset="x" * 150))
+    text = cli("compare", "results").stdout
+    assert max(map(len, text.splitlines())) <= 80
+    assert text.count("x") == 150
+
+
+def test_names_stay_text_in_the_terminal(cli, awkward):
+    text = cli("compare", "results", "--baseline", awkward[3]).stdout
+    assert all(f"\n{name}" in text for name in awkward)
+    assert "\x1b" not in text
+
+
+def test_names_stay_text_in_csv(cli, awkward):
+    rows = list(csv.reader(io.StringIO(cli("compare", "results", "--format", "csv").stdout)))
+    assert [row[0] for row in rows[1:]] == ["'" + name for name in awkward[:3]] + awkward[3:]
+    formulas = [cell for row in rows for cell in row if cell.startswith(tuple("=+-@"))]
+    assert formulas
+    assert all(re.fullmatch(r"-[\d.]+", cell) for cell in formulas)
+
+
+def test_names_stay_text_in_markdown(cli, awkward):
+    text = cli("compare", "results", "--format", "markdown").stdout
+    tokens = MarkdownIt().enable(["table", "strikethrough"]).parse(text)
+    first_cells = [
+        tokens[i + 2].children for i, token in enumerate(tokens) if token.type == "tr_open"
+    ]
+    assert [[(part.type, part.content) for part in cell] for cell in first_cells[1:-1]] == [
+        [("text", name)] for name in awkward
+    ]
+
+
+@given(st.text(alphabet="ab1 _*`[]()<>&|\\~$!#:/;\n", max_size=12))
+def test_any_text_survives_markdown(text):
+    [line] = MarkdownIt().enable("strikethrough").parseInline(f"( {markdown_text(text)} )")
+    assert [(part.type, part.content) for part in line.children] == [
+        ("text", f"( {one_line(text)} )")
+    ]
+
+
+def pdflatex(file):
+    if not shutil.which("pdflatex"):
+        pytest.skip("needs pdflatex, with booktabs, on PATH")
+    command = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "-no-shell-escape", file]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stdout
+    return done.stdout
+
+
+def test_latex_compiles_alone_and_in_a_paper(cli, awkward):
+    cli("compare", "results", "--baseline", awkward[6], "--out", "table.tex")
+    text = Path("table.tex").read_text(encoding="ascii")
+    assert r"50\% \$x\$ \#1 \{a\}\textasciicircum{}\textasciitilde{}\textbackslash{}relax &" in text
+    assert r"na\"{i}ve (U+6A21)(U+578B) &" in text
+    pdflatex("table.tex")
+    Path("paper.tex").write_text(
+        r"\documentclass{article}\usepackage{booktabs}\begin{document}"
+        r"\input{table}\typeout{AFTER}\end{document}"
+    )
+    assert "AFTER" in pdflatex("paper.tex")
+
+
+def test_a_large_latex_table_stays_on_its_pages(cli, many_models):
+    many_models([LONG, *(f"deepcluster-v2-step{i}000" for i in range(29))])
+    cli("compare", "results", "--baseline", LONG, "--out", "table.tex")
+    assert not re.search("Overfull|too large", pdflatex("table.tex"))
