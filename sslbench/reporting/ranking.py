@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
-from itertools import comb, infinations
+from itertools import combinations
 from math import comb, inf
 from statistics import fmean
 
