@@ -26,7 +26,7 @@ _Shard = tuple[NDArray[np.uint8], list[str] | None, list[str]]
 def read_arrays(name: str, files: Sequence[Path]) -> Dataset:
     """Files named ``train*``, ``val*`` or ``test*`` are shards of that split."""
     files = sorted(files, key=_natural_order)
-    roles = [_role(file) for file in files]
+    roles = [role_of(file.name) for file in files]
     if None in roles and any(roles):
         raise UsageError(
             f"{files[roles.index(None)]} belongs to no split. "
@@ -62,8 +62,8 @@ def grey_to_rgb(pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:
     return np.stack([pixels] * 3, axis=-1)
 
 
-def _role(file: Path) -> Role | None:
-    return next((role for word, role in ROLES.items() if file.name.lower().startswith(word)), None)
+def role_of(file_name: str) -> Role | None:
+    return next((role for word, role in ROLES.items() if file_name.lower().startswith(word)), None)
 
 
 def _natural_order(file: Path) -> str:

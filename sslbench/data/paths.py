@@ -14,7 +14,7 @@ class PathList(Sequence[Path]):
     """Files under one root, as a single buffer.
 
     A list of strings would be copied into each forked worker, as reading a string writes to its
-    reference count. A root of ``Path()`` goes with absolute names.
+    reference count.
     """
 
     def __init__(self, root: Path, names: Sequence[str]) -> None:
@@ -46,6 +46,6 @@ class PathList(Sequence[Path]):
 
     def encoded(self) -> Iterator[bytes]:
         """The whole paths, several times faster than as ``Path`` objects."""
-        prefix = os.fsencode(self.root) + os.sep.encode() if self.root.parts else b""
+        prefix = os.fsencode(self.root) + os.sep.encode()
         for start, end in zip(*self._spans.T.tolist(), strict=True):
             yield prefix + self._buffer[start:end]
