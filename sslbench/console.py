@@ -20,17 +20,17 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
-def _is_first_process() -> bool:
+def is_first_process() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
 def notice(message: str) -> None:
-    if _is_first_process():
+    if is_first_process():
         stderr.print(printable(message), soft_wrap=True)
 
 
 def warn(message: str) -> None:
-    if _is_first_process():
+    if is_first_process():
         stderr.print(f"Warning: {printable(message)}", style="yellow", soft_wrap=True)
 
 
@@ -43,5 +43,5 @@ def progress() -> Progress:
         TimeRemainingColumn(),
         console=stderr,
         transient=True,
-        disable=not (stderr.is_terminal and _is_first_process()),
+        disable=not (stderr.is_terminal and is_first_process()),
     )

@@ -74,6 +74,15 @@ def gather_objects(value: T) -> list[T]:
     return values
 
 
+def gather_to_first(value: T) -> list[T]:
+    """Every process's value on the first process, and an empty list on the others."""
+    if world_size() == 1:
+        return [value]
+    values: list[Any] = [None] * world_size() if rank() == 0 else []
+    dist.gather_object(value, values or None, dst=0)
+    return values
+
+
 def broadcast(tensor: Tensor) -> Tensor:
     """Overwrite ``tensor`` with the first process's."""
     if world_size() > 1:

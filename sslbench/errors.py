@@ -1,4 +1,4 @@
-"""The two kinds of error that reach a user without a traceback."""
+"""The kinds of error that reach a user without a traceback."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -12,6 +12,14 @@ class UsageError(ValueError):
 
 class RunError(RuntimeError):
     """Work that started properly and could not finish; the exit status is 1."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped work that has been saved; the exit status is 128 plus its number."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.signal_number = signal_number
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> UsageError:

@@ -19,12 +19,25 @@ def registered(kind: Kind) -> list[str]:
     return sorted(entry_points(group=f"sslbench.{kind}s").names)
 
 
+def is_file_reference(reference: str) -> bool:
+    return reference.rpartition(":")[0].endswith(".py")
+
+
+def canonical_name(kind: Kind, reference: str) -> str:
+    """One spelling for what has several: the longest of its registered names."""
+    if is_file_reference(reference):
+        return reference
+    points = entry_points(group=f"sslbench.{kind}s")
+    aliases = points.select(value=points[reference.lower()].value).names
+    return max(sorted(aliases), key=len)
+
+
 def load(kind: Kind, reference: str, base: type[PluginT]) -> type[PluginT]:
     """The subclass of ``base`` that ``reference`` names."""
     if reference.endswith(".py"):
         raise UsageError(f"Name the {kind}'s class too, as in {reference}:ClassName.")
     file, _, class_name = reference.rpartition(":")
-    if file.endswith(".py"):
+    if is_file_reference(reference):
         members = vars(_import_file(Path(file).expanduser()))
         if class_name not in members:
             classes = [name for name, member in members.items() if isinstance(member, type)]

@@ -7,13 +7,14 @@ from types import UnionType
 from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
 
 import yaml
-from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from sslbench.errors import UsageError, unknown_name
 from sslbench.files import read_text
 
 Overrides = Mapping[str, Any] | Iterable[str]
 """``{"optimizer.lr": 0.3}``, or ``["optimizer.lr=0.3"]`` as on the command line."""
+Probability = Annotated[float, Field(ge=0, le=1)]
 
 
 class Settings(BaseModel):

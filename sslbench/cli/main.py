@@ -5,8 +5,8 @@ from typing import Any
 
 import click
 
-from sslbench.console import printable
-from sslbench.errors import RunError, UsageError, unknown_name
+from sslbench.console import notice, printable
+from sslbench.errors import Interrupted, RunError, UsageError, unknown_name
 
 COMMANDS = (
     "demo", "train", "evaluate", "compare", "cluster", "sweep", "export", "inspect", "list", "data"
@@ -28,6 +28,9 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
+        except Interrupted as stop:
+            notice(str(stop))
+            ctx.exit(128 + stop.signal_number)
         except BrokenPipeError:
             raise  # click ends quietly when a reader such as `head` has had enough.
         except (UsageError, RunError, OSError) as error:

@@ -1,16 +1,22 @@
 """The choice between torch and faiss, and how rows of features reach either."""
 
 from importlib.util import find_spec
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from pydantic import AfterValidator
 from torch import Tensor
 
-from sslbench.errors import UsageError
 
-Engine = Literal["auto", "torch", "faiss"]
+def _installed(engine: str) -> str:
+    if engine == "faiss" and find_spec("faiss") is None:
+        raise ValueError("it is not installed; install faiss-gpu or faiss-cpu, or use torch")
+    return engine
+
+
+Engine = Annotated[Literal["auto", "torch", "faiss"], AfterValidator(_installed)]
 Rows = Tensor | NDArray[Any]
 """(N, D) features. An array may be memory-mapped."""
 
@@ -19,8 +25,6 @@ def pick_engine(engine: Engine, device: torch.device) -> Literal["torch", "faiss
     """``auto`` is faiss where it sees a GPU. On a CPU, torch's matrix products are faster."""
     if engine == "auto":
         return "faiss" if faiss_has_gpu(device) else "torch"
-    if engine == "faiss" and find_spec("faiss") is None:
-        raise UsageError("faiss is not installed. Install faiss-gpu or faiss-cpu, or use torch.")
     return engine
 
 

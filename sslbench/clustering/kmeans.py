@@ -16,7 +16,7 @@ _SPLIT_STEP = 1 / 1024
 
 
 def standardiser(features: Rows, device: torch.device | None = None) -> Callable[[Rows], Tensor]:
-    """The map that gives each column of ``features`` (N, D) mean 0 and, if it varies, variance 1."""
+    """The map that gives each column of ``features`` (N, D) mean 0 and, unless constant, std 1."""
     total, squares = torch.zeros(2, features.shape[1], dtype=torch.float64)
     origin = as_tensor(features[:1]).cpu().double()  # Keeps a constant column exactly constant.
     for start in range(0, len(features), 1024):
@@ -32,7 +32,8 @@ def standardiser(features: Rows, device: torch.device | None = None) -> Callable
 
 def sample_rows(count: int, most: int, seed: int) -> NDArray[np.int64]:
     """At most ``most`` of ``count`` rows, drawn at random and listed in order."""
-    return np.sort(np.random.default_rng(seed).permutation(count)[:most])
+    # Only the legacy generator promises the same draws in every release of NumPy.
+    return np.sort(np.random.RandomState(seed).permutation(count)[:most])
 
 
 def spherical_kmeans(
@@ -92,13 +93,15 @@ def _fit(points: Tensor, centroids: Tensor, iterations: int, random: np.random.G
         after = _closest(points, centroids[active])[1] + active * clusters
         cells[:, active] = after
         moved = before != after
-        active = active[moved.any(0)]
+        counts = cells.flatten().bincount(minlength=len(sums)).view(restarts, clusters)
+        has_empty = (counts == 0).any(1)
+        active = active[moved.any(0) | has_empty[active]]
         if not len(active):
             break
-        _move(sums, points, moved.nonzero()[:, 0], before[moved], after[moved])
+        if moved.any():
+            _move(sums, points, moved.nonzero()[:, 0], before[moved], after[moved])
         centroids[active] = normalize(sums.view_as(centroids)[active], dim=2)
-        counts = cells.flatten().bincount(minlength=len(sums)).view(restarts, clusters)
-        for restart in active[(counts[active] == 0).any(1)].tolist():
+        for restart in has_empty.nonzero()[:, 0].tolist():
             _refill(centroids[restart], counts[restart].cpu().numpy(), random)
     return centroids
 

@@ -84,5 +84,5 @@ class Thumbnail(Preprocessing):
 
 
 def normalise(pixels: Tensor, mean: Tensor, std: Tensor) -> Tensor:
-    """uint8 (N, H, W, 3) to float32 (N, 3, H, W), channels-last in memory; mean and std are (3,)."""
+    """uint8 (N, H, W, 3) to float32 (N, 3, H, W), channels-last in memory."""
     return (pixels / 255).sub_(mean).div_(std).permute(0, 3, 1, 2)

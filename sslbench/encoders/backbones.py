@@ -90,10 +90,16 @@ def _timm_backbone(name: str) -> nn.Module:
 
 
 @torch.no_grad()
-def feature_width(backbone: nn.Module, side: int) -> int:
-    """D, found by passing one blank image of this side."""
+def feature_width(backbone: nn.Module, sides: list[int]) -> int:
+    """D, found by passing a blank image of each side through a backbone on the CPU."""
     was_training = backbone.training
-    device = next(backbone.parameters()).device
-    width: int = backbone.eval()(torch.zeros(1, 3, side, side, device=device)).shape[1]
+    for side in sides:
+        try:
+            width: int = backbone.eval()(torch.zeros(1, 3, side, side)).shape[1]
+        except (AssertionError, RuntimeError) as error:
+            raise UsageError(
+                f"The backbone cannot take images of {side} pixels ({error}). Set views.size and "
+                "views.local_size to sizes that it takes, or choose another recipe."
+            ) from error
     backbone.train(was_training)
     return width

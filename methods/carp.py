@@ -1,0 +1,198 @@
+"""CARP: Consistent Assignment of Views over Random Partitions (Silva and Ramirez Rivera, 2023).
+
+Where the paper and its code differ, this follows the code.
+"""
+
+import math
+from typing import Any, Literal, Self
+
+import torch
+from pydantic import Field, PositiveInt, model_validator
+from torch import Tensor, nn
+
+from sslbench.devices import full_precision
+from sslbench.distributed import all_mean, broadcast
+from sslbench.training.method import Batch, Method, Position, Setup
+from sslbench.training.networks import Network, mlp
+from sslbench.training.pairs import pair_weights
+
+# Logits held at once: what a CPU's cache takes, and enough to keep a GPU busy.
+_CPU_GROUP_ELEMENTS = 2**19
+_GPU_GROUP_ELEMENTS = 2**25
+
+
+class CARP(Method):
+    class Config(Method.Config):
+        prototypes: int = Field(default=65536, ge=2, le=2**22)
+        block_size: int = Field(default=512, ge=2)
+        partition: Literal["redrawn", "fixed"] = "redrawn"
+        teacher_momentum: float = Field(default=0.99, ge=0, le=1)
+        """At 0 there is no teacher: the student's own outputs are the targets."""
+        hidden_width: PositiveInt = 2048
+        embedding_width: PositiveInt = 256
+
+        @model_validator(mode="after")
+        def _a_block_fits(self) -> Self:
+            if self.block_size > self.prototypes:
+                raise ValueError(f"block_size must be at most prototypes ({self.prototypes})")
+            return self
+
+    config: Config
+    collapse_advice = "a smaller method.block_size, or a method.teacher_momentum nearer 1"
+
+    def __init__(self, config: Config, setup: Setup) -> None:
+        super().__init__(config, setup)
+        self.student = carp_network(
+            setup, config.hidden_width, config.embedding_width, config.prototypes
+        )
+        self.teacher = self.student.frozen_copy() if config.teacher_momentum else None
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        embeddings = self.student(batch.views)
+        targets = self.teacher(batch.global_views) if self.teacher else embeddings[:2]
+        target_prototypes = (self.teacher or self.student).prototypes
+        partition = self._partition(embeddings.device)
+        return carp_loss(embeddings, self.student.prototypes, targets, target_prototypes, partition)
+
+    def _partition(self, device: torch.device) -> Tensor:
+        """(P, B) indices, the same on every process. Prototypes that fill no block sit out."""
+        count, size = self.config.prototypes, self.config.block_size
+        if self.config.partition == "fixed":
+            order = torch.arange(count, device=device)
+        else:
+            order = broadcast(torch.randperm(count, device=device))
+        return order[: count - count % size].view(-1, size)
+
+    def before_optimizer_step(self, position: Position) -> None:
+        if self.teacher:
+            self.teacher.follow(self.student, self.config.teacher_momentum, position)
+
+    def assign(self, features: Tensor) -> Tensor:
+        network = self.teacher or self.student
+        return network.scores(network.head(features)).softmax(-1)
+
+    def chance_loss(self) -> float:
+        return math.log(self.config.block_size)
+
+
+def carp_network(
+    setup: Setup, hidden_width: int, embedding_width: int, prototypes: int, batch_norm: bool = True
+) -> Network:
+    """The backbone with the three-layer head that CARP, CARL and DINO share."""
+    widths = [setup.feature_width, hidden_width, hidden_width, embedding_width]
+    return Network(setup.backbone, mlp(widths, nn.GELU, batch_norm, init_std=0.02), prototypes)
+
+
+@full_precision
+def carp_loss(
+    student: Tensor,
+    student_prototypes: Tensor,
+    teacher: Tensor,
+    teacher_prototypes: Tensor,
+    partition: Tensor,
+) -> dict[str, Tensor]:
+    """CARP's ``loss``, and its terms ``consistency`` and ``kl``, which carry no gradient.
+
+    With s and t the student's and teacher's softmax within a block of B prototypes, and p the
+    block's mean over all their views and all images of all processes:
+
+        consistency = mean of -log <s_v, t_g> over pairs of views, images and blocks
+        kl = mean of log B + sum(p log p) over blocks
+
+    Args:
+        student: (V, N, D) embeddings, the two global views first. They are not normalised.
+        student_prototypes: (K, D); rows are normalised here. With the identity, D = K and the
+            embeddings are the logits.
+        teacher: (2, N, D). It gets no gradient, and nor do its prototypes (K, D).
+        partition: (P, B), the prototypes of each block, none of them twice.
+    """
+    loss, consistency, kl = _BlockwiseLoss.apply(
+        student, student_prototypes, teacher.detach(), teacher_prototypes.detach(), partition
+    )
+    return {"loss": loss, "consistency": consistency, "kl": kl}
+
+
+class _BlockwiseLoss(torch.autograd.Function):
+    """Blocks are independent, so a few at a time go forward and back, and no (N, K) is kept."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        student: Tensor,
+        student_prototypes: Tensor,
+        teacher: Tensor,
+        teacher_prototypes: Tensor,
+        partition: Tensor,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        (views, images, width), (blocks, size) = student.shape, partition.shape
+        student, teacher = student.flatten(0, 1), teacher.flatten(0, 1)
+        student_gradient = torch.zeros_like(student)
+        prototype_gradient = torch.zeros_like(student_prototypes)
+        terms = student.new_zeros(2)
+        budget = _CPU_GROUP_ELEMENTS if student.is_cpu else _GPU_GROUP_ELEMENTS
+        for group in partition.split(max(1, budget // (len(student) * size))):
+            rows = group.flatten()
+            directions, lengths = _unit_rows(student_prototypes, rows)
+            logits = student @ directions.T
+            target_logits = teacher @ _unit_rows(teacher_prototypes, rows)[0].T
+            group_terms, gradient = _terms_and_logit_gradient(
+                logits.view(views, images, -1, size),
+                target_logits.view(2, images, -1, size),
+                blocks,
+            )
+            terms += group_terms
+            gradient = gradient.view_as(logits)
+            student_gradient.addmm_(gradient, directions)
+            # Normalising a row removes the part of its gradient that lies along it.
+            pull = gradient.T @ student
+            pull.addcmul_(directions, (pull * directions).sum(1, keepdim=True), value=-1)
+            prototype_gradient.index_copy_(0, rows, pull.div_(lengths))
+        ctx.save_for_backward(student_gradient.view(views, images, width), prototype_gradient)
+        consistency, kl = terms.unbind()
+        ctx.mark_non_differentiable(consistency, kl)
+        return consistency + kl, consistency, kl
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, scale: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        student_gradient, prototype_gradient = ctx.saved_tensors
+        return scale * student_gradient, scale * prototype_gradient, None, None, None
+
+
+def _unit_rows(prototypes: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    chosen = prototypes.index_select(0, rows)
+    lengths = torch.linalg.vector_norm(chosen, dim=1, keepdim=True)
+    return chosen.div_(lengths), lengths
+
+
+def _terms_and_logit_gradient(
+    logits: Tensor, target_logits: Tensor, blocks: int
+) -> tuple[Tensor, Tensor]:
+    """What G of the blocks add to the two terms, and the loss's gradient on their logits.
+
+    ``logits`` is (V, N, G, B) and ``target_logits`` (2, N, G, B). Arguments of a logarithm are
+    clamped to [eps, 1 - eps], and a clamped one passes no gradient.
+    """
+    views, images, _, size = logits.shape
+    eps = torch.finfo(logits.dtype).eps
+    student, teacher = logits.softmax(-1), target_logits.softmax(-1)
+
+    outputs = (views + 2) * images
+    mean = all_mean(student.sum((0, 1)) + teacher.sum((0, 1))) / outputs
+    clamped_mean = mean.clamp(eps, 1 - eps)
+    kl = (math.log(size) + (mean * clamped_mean.log()).sum(-1)).sum() / blocks
+    # Dividing by this process's outputs alone makes up for the averaging of gradients.
+    kl_slope = (clamped_mean.log() + (clamped_mean == mean)) / (outputs * blocks)
+
+    # The logits are spent, so their memory takes each large product in turn.
+    products = [torch.mul(student, target, out=logits).sum(-1) for target in teacher]
+    agreement = torch.stack(products, 1)
+    clamped = agreement.clamp(eps, 1 - eps)
+    weights = pair_weights(views, logits)[:, :, None, None] / (images * blocks)
+    consistency = -(weights * clamped.log()).sum()
+    slope = (-weights * (clamped == agreement) / clamped)[..., None]
+
+    gradient = torch.addcmul(kl_slope, slope[:, 0], teacher[0], out=logits)
+    gradient.addcmul_(slope[:, 1], teacher[1]).mul_(student)
+    gradient.addcmul_(student, gradient.sum(-1, keepdim=True), value=-1)  # Through the softmax.
+    return torch.stack([consistency, kl]), gradient

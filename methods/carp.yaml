@@ -1,0 +1,17 @@
+imagenet:
+  backbone.zero_init_residual: true
+
+folder:
+  method.prototypes: {per_image: 2, least: 1024, most: 65536}
+  method.block_size: 128
+
+# No CIFAR recipe is published. This is solo-learn's for DINO, with CARP's head; it is untuned.
+cifar:
+  method: {prototypes: 4096, block_size: 128}
+  backbone.zero_init_residual: true
+
+cpu:
+  method: {prototypes: 1024, block_size: 16, teacher_momentum: 0.95, hidden_width: 512, embedding_width: 128}
+
+tiny:
+  method: {prototypes: 256, hidden_width: 256, embedding_width: 64}

@@ -1,0 +1,123 @@
+"""DeepCluster-v2 (Caron et al., 2020): predict the k-means labels of last epoch's embeddings."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from pydantic import Field, PositiveFloat, PositiveInt
+from torch import Tensor
+from torch.nn import functional as F
+
+from sslbench.clustering.spherical import spherical_kmeans
+from sslbench.devices import full_precision
+from sslbench.distributed import all_gather, broadcast
+from sslbench.errors import UsageError
+from sslbench.training.method import Batch, Method, Position, Setup
+from sslbench.training.networks import Network, mlp
+
+UNLABELLED = -100
+
+
+class MemoryMethod(Method):
+    """Each epoch, several heads label a memory of embeddings, and all views predict the labels.
+
+    A subclass provides ``prototypes`` (H, K, D) and ``label``.
+    """
+
+    class Config(Method.Config):
+        prototypes: int = Field(default=3000, ge=2, le=2**22)
+        heads: PositiveInt = 3
+        temperature: PositiveFloat = 0.1
+        hidden_width: PositiveInt = 2048
+        embedding_width: PositiveInt = 128
+
+    config: Config
+    prototypes: Tensor
+    memory: Tensor
+    memory_indices: Tensor
+    labels: Tensor
+
+    def __init__(self, config: Config, setup: Setup) -> None:
+        super().__init__(config, setup)
+        head = mlp([setup.feature_width, config.hidden_width, config.embedding_width])
+        self.student = Network(setup.backbone, head)
+        rows = setup.batches_per_epoch * setup.batch_size
+        self.register_buffer("memory", torch.zeros(2, rows, config.embedding_width))
+        self.register_buffer("memory_indices", torch.zeros(rows, dtype=torch.long))
+        self.register_buffer("labels", torch.full((config.heads, setup.images), UNLABELLED))
+
+    def label(self, head: int, embeddings: Tensor) -> Tensor:
+        """One head's labels (M,) for this process's remembered embeddings (M, D)."""
+        raise NotImplementedError
+
+    def before_training(self, batches: Iterable[Batch]) -> None:
+        for batch in batches:
+            self._remember(self._embed(batch.global_views), batch)
+
+    def before_epoch(self, position: Position) -> None:
+        indices = all_gather(self.memory_indices)
+        self.labels.fill_(UNLABELLED)
+        for head in range(self.config.heads):
+            self.labels[head, indices] = all_gather(self.label(head, self.memory[head % 2]))
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        embeddings = self._embed(batch.views)
+        self._remember(embeddings, batch)
+        logits = torch.einsum("vnd,hkd->hvnk", embeddings, self.prototypes)
+        labels = self.labels[:, batch.indices]
+        return {"loss": deepcluster_loss(logits, labels, self.config.temperature)}
+
+    def _embed(self, views: tuple[Tensor, ...]) -> Tensor:
+        return F.normalize(self.student(views).float(), dim=-1)
+
+    def _remember(self, embeddings: Tensor, batch: Batch) -> None:
+        start = batch.position.batch_in_epoch * len(batch.indices)
+        rows = slice(start, start + len(batch.indices))
+        self.memory[:, rows] = embeddings[:2].detach()
+        self.memory_indices[rows] = batch.indices
+
+    def assign(self, features: Tensor) -> Tensor:
+        """The first head's probabilities."""
+        embeddings = F.normalize(self.student.head(features), dim=-1)
+        scores = embeddings @ F.normalize(self.prototypes[0], dim=-1).T
+        return (scores / self.config.temperature).softmax(-1)
+
+    def chance_loss(self) -> float:
+        return math.log(self.config.prototypes)
+
+
+class DeepClusterV2(MemoryMethod):
+    class Config(MemoryMethod.Config):
+        kmeans_iterations: PositiveInt = 10
+
+    config: Config
+    collapse_advice = "a lower optimizer.lr, more method.prototypes, or a milder views.area"
+
+    def __init__(self, config: Config, setup: Setup) -> None:
+        super().__init__(config, setup)
+        if config.prototypes > len(self.memory_indices):
+            raise UsageError(
+                f"k-means starts its {config.prototypes} prototypes from the "
+                f"{len(self.memory_indices)} images that one process sees in an epoch. "
+                f"Set method.prototypes to at most {len(self.memory_indices)}."
+            )
+        # A buffer: the centroids are never trained.
+        shape = (config.heads, config.prototypes, config.embedding_width)
+        self.register_buffer("prototypes", torch.zeros(shape))
+
+    def label(self, head: int, embeddings: Tensor) -> Tensor:
+        rows = torch.randperm(len(embeddings), device=embeddings.device)[: self.config.prototypes]
+        self.prototypes[head], labels = spherical_kmeans(
+            embeddings, broadcast(embeddings[rows]), self.config.kmeans_iterations
+        )
+        return labels
+
+
+@full_precision
+def deepcluster_loss(logits: Tensor, labels: Tensor, temperature: float) -> Tensor:
+    """The mean cross-entropy of logits (H, V, N, K) against labels (H, N), but for UNLABELLED."""
+    targets = labels[:, None].expand(logits.shape[:3]).flatten()
+    total = F.cross_entropy(
+        logits.flatten(0, 2) / temperature, targets, ignore_index=UNLABELLED, reduction="sum"
+    )
+    return total / (targets != UNLABELLED).sum().clamp(min=1)

@@ -1,0 +1,36 @@
+# The settings of the released ResNet-50, as third parties copied them from its argument file.
+imagenet:
+  epochs: 800
+  batch_size: 4080
+  views: {area: [0.14, 1.0], local_area: [0.05, 0.14]}
+  optimizer: {lr: 0.3, warmup_epochs: 10}
+
+# The ResNet-50 recipe in the README of DINO's code, which suits small batches.
+imagenet-512:
+  extends: imagenet
+  epochs: 100
+  batch_size: 512
+  method: {prototypes: 65536, head_batch_norm: false, teacher_temperature: 0.04}
+  views.local_views: 8
+  optimizer: {name: sgd, lr: 0.03, final_lr: 1.0e-6, weight_decay: 1.0e-4, clip_norm: 3}
+
+folder:
+  method.prototypes: {per_image: 2, least: 1024, most: 65536}
+
+cifar:
+  method:
+    prototypes: 4096
+    teacher_momentum: 0.9995
+    temperature_warmup_epochs: 0
+    head_batch_norm: false
+
+cpu:
+  method:
+    prototypes: 1024
+    teacher_momentum: 0.95
+    teacher_temperature: 0.04
+    hidden_width: 512
+    embedding_width: 128
+
+tiny:
+  method: {prototypes: 256, hidden_width: 256, embedding_width: 64}

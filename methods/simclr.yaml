@@ -1,0 +1,2 @@
+# A baseline under SwAV's views and optimiser, not the SimCLR paper's own recipe.
+include: swav_family.yaml

@@ -1,0 +1,94 @@
+"""SwAV: Swapping Assignments between Views (Caron et al., 2020), as its code has it."""
+
+import math
+
+import torch
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from torch import Tensor
+from torch.nn import functional as F
+
+from sslbench.clustering.sinkhorn import sinkhorn
+from sslbench.devices import full_precision
+from sslbench.training.method import Batch, Method, Position, Setup
+from sslbench.training.networks import Network, freeze, mlp
+from sslbench.training.pairs import cross_entropy_over_pairs
+
+
+class SwAV(Method):
+    class Config(Method.Config):
+        prototypes: int = Field(default=3000, ge=2, le=2**22)
+        temperature: PositiveFloat = 0.1
+        epsilon: PositiveFloat = 0.05
+        sinkhorn_iterations: PositiveInt = 3
+        frozen_epochs: NonNegativeFloat = 1.0
+        """For how long the prototypes stay as they started."""
+        queue_length: int = Field(default=0, ge=0, le=2**22)
+        """Over all processes; rounded down to whole batches."""
+        queue_start_epoch: NonNegativeInt = 15
+        hidden_width: PositiveInt = 2048
+        embedding_width: PositiveInt = 128
+
+    config: Config
+    queue: Tensor
+    collapse_advice = "method.epsilon=0.03, more method.frozen_epochs, or a milder views.area"
+
+    def __init__(self, config: Config, setup: Setup) -> None:
+        super().__init__(config, setup)
+        head = mlp([setup.feature_width, config.hidden_width, config.embedding_width])
+        self.student = Network(setup.backbone, head, config.prototypes)
+        self.queued_batches = config.queue_length // (setup.batch_size * setup.processes)
+        rows = self.queued_batches * setup.batch_size
+        self.register_buffer("queue", torch.zeros(2, rows, config.embedding_width))
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        config, position = self.config, batch.position
+        prototypes = renormalize(self.student.prototypes)
+        embeddings = F.normalize(self.student(batch.views).float(), dim=-1)
+        pushed = position.batch - config.queue_start_epoch * position.batches_per_epoch
+        queue = self.queue if pushed >= self.queued_batches else None
+        codes = swav_codes(
+            embeddings, prototypes, queue, config.epsilon, config.sinkhorn_iterations
+        )
+        if pushed >= 0:
+            self.queue.copy_(push(self.queue, embeddings))
+        return {"loss": swav_loss(embeddings @ prototypes.T, codes, config.temperature)}
+
+    def before_optimizer_step(self, position: Position) -> None:
+        freeze(self.student.prototypes, self.config.frozen_epochs, position)
+
+    def assign(self, features: Tensor) -> Tensor:
+        embeddings = F.normalize(self.student.head(features), dim=-1)
+        return (self.student.scores(embeddings) / self.config.temperature).softmax(-1)
+
+    def chance_loss(self) -> float:
+        return math.log(self.config.prototypes)
+
+
+@torch.no_grad()
+def renormalize(prototypes: Tensor) -> Tensor:
+    """Rescale rows to unit length in place. Unlike weight norm, this leaves the gradient alone."""
+    return prototypes.copy_(F.normalize(prototypes, dim=-1))
+
+
+@torch.no_grad()
+@full_precision
+def swav_codes(
+    embeddings: Tensor, prototypes: Tensor, queue: Tensor | None, epsilon: float, iterations: int
+) -> Tensor:
+    """Codes (2, N, K) of the global views among embeddings (V, N, D), for prototypes (K, D).
+
+    A queue (2, L, D) of earlier embeddings takes part in the balancing, and its codes are dropped.
+    """
+    samples = embeddings[:2] if queue is None else torch.cat([embeddings[:2], queue], dim=1)
+    return sinkhorn(samples @ prototypes.T, epsilon, iterations)[:, : embeddings.shape[1]]
+
+
+@full_precision
+def swav_loss(logits: Tensor, codes: Tensor, temperature: float) -> Tensor:
+    """Each view's logits (V, N, K) predict the codes (2, N, K) of the other global views."""
+    return cross_entropy_over_pairs(logits / temperature, codes)
+
+
+def push(queue: Tensor, embeddings: Tensor) -> Tensor:
+    """The queue (2, L, D) with the batch's global embeddings in front and the oldest dropped."""
+    return torch.cat([embeddings[:2].detach(), queue], dim=1)[:, : queue.shape[1]]

@@ -1,0 +1,124 @@
+"""Colour, blur and normalisation for a batch of views, with each view's own parameters.
+
+Images are float (N, 3, H, W) in [0, 1]. Parameters are drawn on the host, so that choosing which
+images an operation touches never waits for the device.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from sslbench.data.views import GLOBAL_VIEWS, ViewSettings
+from sslbench.devices import send
+
+PHOTOMETRIC_DRAWS = 13
+_BRIGHTNESS, _CONTRAST, _SATURATION, _HUE = range(4)
+
+
+def _luma(images: Tensor) -> Tensor:
+    red, green, blue = images.split(1, dim=1)
+    return (0.299 * red).add_(green, alpha=0.587).add_(blue, alpha=0.114)
+
+
+def blend(images: Tensor, weights: Tensor) -> Tensor:
+    """Mix each image, in place, with its grey version and its mean grey by ``weights`` (N, 3).
+
+    With factor f, brightness is (f, 0, 0), saturation (f, 1 - f, 0) and contrast (f, 0, 1 - f).
+    """
+    own, grey_share, mean_share = weights[:, :, None, None].split(1, dim=1)
+    grey = _luma(images)
+    offset = mean_share * grey.mean((2, 3), keepdim=True)
+    return images.mul_(own).add_(grey.mul_(grey_share).add_(offset)).clamp_(0, 1)
+
+
+def shift_hue(images: Tensor, turns: Tensor) -> Tensor:
+    """Rotate each image's HSV hue by ``turns`` (N,) of the full circle."""
+    red, green, blue = images.split(1, dim=1)
+    low = torch.minimum(torch.minimum(red, green), blue)
+    chroma = torch.maximum(torch.maximum(red, green), blue).sub_(low)
+    # Along the hexagon of pure colours, the distance from red is linear in the channels.
+    sixths = (green + blue).sub_(red).sub_(low).div_(chroma + 1e-12).add_(1).copysign_(green - blue)
+    primaries = torch.arange(3, device=images.device)[:, None, None] / 3
+    distance = sixths.div_(6) + (turns[:, None, None, None] - primaries)
+    share = distance.sub_(distance.round()).abs_().mul_(-6).add_(2).clamp_(0, 1)
+    return share.mul_(chroma).add_(low)
+
+
+def grayscale(images: Tensor) -> Tensor:
+    return _luma(images).expand_as(images)
+
+
+def blur(images: Tensor, radii: Tensor) -> Tensor:
+    """Pillow's Gaussian blur of square images: three box blurs whose variances add to radius²."""
+    variance = radii[:, None, None] ** 2 / 3
+    whole = ((torch.sqrt(12 * variance + 1) - 1) / 2).floor()
+    fraction = (whole * (whole + 1) - 3 * variance) / (6 * (variance - (whole + 1) ** 2))
+    width = (2 * whole + 1) * (1 + 2 * fraction)
+    pixels = torch.arange(images.shape[-1], device=images.device)
+    # The share of pixel i's box that lies left of each border; the edge pixels take what is outside.
+    shares = ((pixels[1:] - 0.5 - pixels[:, None]) / width + 0.5).clamp_(0, 1)
+    outside = torch.zeros_like(shares[..., :1])
+    box = shares.diff(prepend=outside, append=outside + 1)
+    kernel = box @ box @ box
+    return kernel[:, None] @ torch.bmm(images.flatten(1, 2), kernel.mT).view_as(images)
+
+
+def solarize(images: Tensor) -> Tensor:
+    return torch.minimum(images, 1 - images)
+
+
+def normalize(images: Tensor, mean: tuple[float, ...], std: tuple[float, ...]) -> Tensor:
+    """Standardise in place, and return the channels-last layout that the networks use."""
+    shift, scale = send(np.float32([mean, std]), images.device)[:, :, None, None]
+    return images.sub_(shift).div_(scale).contiguous(memory_format=torch.channels_last)
+
+
+def augment(
+    images: Tensor, draws: NDArray[np.float64], views: range, settings: ViewSettings
+) -> Tensor:
+    """Jitter, grey, blur and solarise (V * N, 3, S, S) in place, by draws (V, N, PHOTOMETRIC_DRAWS)."""
+    kinds = np.minimum(views, GLOBAL_VIEWS).repeat(draws.shape[1])
+    draws = draws.reshape(len(images), PHOTOMETRIC_DRAWS)
+    _jitter(images, draws[:, :9], settings)
+    greyed, blurred, radius, solarized = draws[:, 9:].T
+    least, most = settings.blur_radius
+    _apply(grayscale, images, greyed < settings.grayscale)
+    _apply(blur, images, blurred < np.take(settings.blur, kinds), least + (most - least) * radius)
+    _apply(solarize, images, solarized < np.take(settings.solarize, kinds))
+    return images
+
+
+def _jitter(images: Tensor, draws: NDArray[np.float64], settings: ViewSettings) -> None:
+    """``ColorJitter``: four operations in an order of each image's own."""
+    strengths = np.array([settings.brightness, settings.contrast, settings.saturation])
+    chosen = draws[:, 0] < settings.jitter
+    least = np.maximum(1 - strengths, 0)
+    factors = np.where(chosen[:, None], least + (1 + strengths - least) * draws[:, 1:4], 1)
+    turns = settings.hue * (2 * draws[:, 4] - 1)
+    order = draws[:, 5:].argsort(1)
+
+    blends = order[order != _HUE].reshape(-1, 3)
+    own = np.take_along_axis(factors, blends, 1)
+    weights = [own, (1 - own) * (blends == _SATURATION), (1 - own) * (blends == _CONTRAST)]
+    blend_weights = send(np.float32(weights).T, images.device)
+    for position in range(4):
+        _apply(shift_hue, images, chosen & (order[:, position] == _HUE) & (turns != 0), turns)
+        if position < 3:
+            blend(images, blend_weights[position])
+
+
+def _apply(
+    operation: Callable[..., Tensor],
+    images: Tensor,
+    chosen: NDArray[np.bool_],
+    *parameters: NDArray[Any],
+) -> None:
+    """Replace the chosen images by the operation's output."""
+    if chosen.any():
+        rows = send(np.flatnonzero(chosen), images.device)
+        values = [send(value[chosen].astype(np.float32), images.device) for value in parameters]
+        images.index_copy_(0, rows, operation(images.index_select(0, rows), *values))

@@ -1,0 +1,54 @@
+"""Moving data to a device without waiting for it, and choosing the precision there."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import wraps
+from typing import Any, Literal, ParamSpec, TypeVar
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Precision = Literal["auto", "fp32", "bf16", "fp16"]
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
+
+
+def send(values: Tensor | NDArray[Any], device: torch.device) -> Tensor:
+    """Copy host values to the device. To a CUDA device, the copy joins its queue of work."""
+    tensor = torch.as_tensor(values)
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def network_dtype(precision: Precision, device: torch.device) -> torch.dtype:
+    """``auto`` is bf16 on a GPU that has it, fp16 on an older one, and fp32 elsewhere."""
+    if precision == "auto" and device.type == "cuda":
+        precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision, torch.float32)
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
+    """Mixed precision in ``dtype``; float32 turns it off."""
+    if not torch.amp.autocast_mode.is_autocast_available(device.type):
+        return nullcontext()
+    if dtype == torch.float32:
+        return torch.autocast(device.type, enabled=False)
+    return torch.autocast(device.type, dtype)
+
+
+def full_precision(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    """Run a loss outside autocast, with half-precision arguments in float32. Float64 is kept."""
+
+    def promote(value: Any) -> Any:
+        is_half = isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16)
+        return value.float() if is_half else value
+
+    @wraps(function)
+    def promoted(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+        device = next(v.device for v in (*args, *kwargs.values()) if isinstance(v, Tensor))
+        with autocast(device, torch.float32):
+            return function(*map(promote, args), **{k: promote(v) for k, v in kwargs.items()})
+
+    return promoted

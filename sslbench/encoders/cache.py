@@ -1,0 +1,97 @@
+"""Features on disk, under keys made from the content of everything that decides them."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock, Timeout
+from numpy.typing import NDArray
+
+from sslbench.console import notice
+from sslbench.files import make_folder
+
+Features = NDArray[np.float32]
+_FLOAT = np.dtype("<f4")
+
+
+def content_key(*parts: Any) -> str:
+    """A hash of JSON values and arrays, the same on every machine."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=_digest).encode()).hexdigest()
+
+
+def _digest(array: NDArray[Any]) -> list[Any]:
+    if array.dtype.kind in "US":
+        return list(array.astype(str).tolist())
+    return [array.shape, hashlib.sha256(array.astype("<f8").tobytes()).hexdigest()]
+
+
+@contextmanager
+def exclusive(path: Path) -> Iterator[None]:
+    """Wait until no other evaluation is working on ``path``, and keep them out meanwhile."""
+    make_folder(path.parent)
+    lock = FileLock(path.with_suffix(".lock"))
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        notice("Waiting for another evaluation, which is doing the same work.")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+class FeatureFile:
+    """A ``.npy`` file of (rows, D) features, written in order.
+
+    Its header gives the final shape, so its length tells how many rows are there. What a killed run
+    or a truncation leaves is therefore a valid start, and extraction goes on from its end.
+    """
+
+    def __init__(self, path: Path, rows: int) -> None:
+        self.path = path
+        self.rows = rows
+
+    def rows_done(self) -> int:
+        return self._extent()[0]
+
+    def append(self, features: Features) -> None:
+        """Add the next rows. The caller holds ``exclusive(self.path)``."""
+        done, end = self._extent()
+        with self.path.open("r+b" if done else "wb") as file:
+            if done:
+                file.seek(end)
+                file.truncate()
+            else:
+                shape = (self.rows, features.shape[1])
+                header = {"descr": _FLOAT.str, "fortran_order": False, "shape": shape}
+                np.lib.format.write_array_header_1_0(file, header)
+            file.write(features.astype(_FLOAT).tobytes())
+            if done + len(features) == self.rows:
+                file.flush()
+                os.fsync(file.fileno())
+
+    def read(self) -> Features:
+        """The finished features, mapped read-only."""
+        features: Features = np.load(self.path, mmap_mode="r")
+        return features
+
+    def _extent(self) -> tuple[int, int]:
+        """How many whole rows the file holds, and the byte at which they end."""
+        try:
+            with self.path.open("rb") as file:
+                np.lib.format.read_magic(file)
+                (rows, width), _, dtype = np.lib.format.read_array_header_1_0(file)
+                start, size = file.tell(), os.fstat(file.fileno()).st_size
+        except (FileNotFoundError, ValueError):
+            return 0, 0
+        row_bytes = width * _FLOAT.itemsize
+        done = (size - start) // row_bytes
+        if rows != self.rows or dtype != _FLOAT or done > rows:
+            return 0, 0
+        return done, start + done * row_bytes

@@ -1,0 +1,142 @@
+"""The interface between a benchmark and the runner."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, ClassVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from pydantic import AfterValidator, Field, JsonValue, PositiveInt
+
+from sslbench.data.dataset import Dataset, Split
+from sslbench.encoders.encoder import Encoder
+from sslbench.encoders.requests import Request
+from sslbench.errors import UsageError
+from sslbench.evaluation.uncertainty import Resampler
+from sslbench.reporting.schema import Metric
+from sslbench.settings import Settings
+
+Arrays = Mapping[str, NDArray[Any]]
+"""Features, labels and annotations, named as in a ``--features`` file."""
+Counts = Annotated[
+    tuple[PositiveInt, ...], Field(min_length=1), AfterValidator(lambda n: tuple(sorted(set(n))))
+]
+"""A setting that lists sizes, such as each k, and keeps them in ascending order."""
+
+
+class NotApplicable(UsageError):
+    """The benchmark cannot be run on this data. It is listed as skipped, with the message."""
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a benchmark may use besides its input.
+
+    Attributes:
+        resampler: turns values per test item into a metric with its interval and resamples.
+        dataset: None with ``--features``.
+    """
+
+    device: torch.device
+    resampler: Resampler
+    dataset: Dataset | None = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a benchmark found.
+
+    Attributes:
+        headline: the metrics that a table shows; by default the first.
+        settings: values to record over the configured ones, such as what a default came to on
+            this data. One set to None is left out.
+        conditions: what varies by model or machine, and does not decide what is ranked together.
+        notes: what was left out or changed to suit the data, as sentences.
+    """
+
+    metrics: dict[str, Metric]
+    headline: list[str] = field(default_factory=list)
+    settings: dict[str, JsonValue] = field(default_factory=dict)
+    conditions: dict[str, JsonValue] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+class Benchmark:
+    """Declares the features that it needs, and scores them.
+
+    By default these are the k-NN features and labels of ``train`` and ``test``.
+    """
+
+    class Config(Settings):
+        """What ``--set NAME.KEY=VALUE`` changes. A subclass adds settings, each with a default."""
+
+    version: ClassVar[int] = 1
+    """Raise it whenever the numbers would change."""
+    incidental: ClassVar[tuple[str, ...]] = ()
+    """Settings that are recorded as conditions, since they do not change the protocol."""
+
+    def __init__(self, config: Any) -> None:
+        self.config = config
+
+    def requests(self, dataset: Dataset) -> dict[str, Request]:
+        """The features wanted. One called ``x`` arrives as ``x_features`` and ``x_labels``."""
+        return {name: Request(labelled_split(dataset, name)) for name in ("train", "test")}
+
+    def annotations(self, dataset: Dataset) -> Arrays:
+        """Any further arrays that ``score`` needs from the dataset."""
+        return {}
+
+    def array_names(self, available: Collection[str]) -> tuple[str, ...]:
+        """What ``score`` reads from a ``--features`` file that holds ``available``."""
+        return ("train_features", "train_labels", "test_features", "test_labels")
+
+    def score(self, arrays: Arrays, context: Context) -> Outcome:
+        """Runs on the first process only. The arrays are read-only, and may be mapped files."""
+        raise NotImplementedError(f"{type(self).__name__} defines no score(arrays, context).")
+
+
+class ImageBenchmark(Benchmark):
+    """A benchmark that trains on images, and so gets the encoder instead of features.
+
+    Its ``requests`` are not extracted. They name the splits that it reads, for the fingerprint.
+    """
+
+    def array_names(self, available: Collection[str]) -> tuple[str, ...]:
+        raise NotApplicable("It trains on images. Give it --weights instead of --features.")
+
+    def run(self, encoder: Encoder, dataset: Dataset, context: Context, folder: Path) -> Outcome:
+        """Runs on every process. The first process's outcome is recorded.
+
+        Args:
+            encoder: a copy on the CPU, which the benchmark may move and train.
+            folder: private to these weights, data and settings, for the state to resume from. It
+                is there again after a killed run, and is deleted once the score is recorded.
+        """
+        raise NotImplementedError(f"{type(self).__name__} defines no run().")
+
+
+def labelled_split(dataset: Dataset, name: str, *, multilabel: bool = False) -> Split:
+    """A split with one class per image, or with ``multilabel`` also one with several."""
+    if not any(split.labels is not None for split in dataset.splits.values()):
+        raise NotApplicable("It needs labels, such as a folder for each class.")
+    split = dataset.splits.get(name)
+    if split is None or split.labels is None or not len(split):
+        raise NotApplicable(f"It needs labelled images in a '{name}' split.")
+    if not multilabel:
+        _require_one_label(split.labels)
+    return split
+
+
+def class_indices(*labels: NDArray[Any]) -> tuple[NDArray[Any], list[NDArray[np.int64]]]:
+    """The sorted classes that occur in some (N,) arrays, and each array as indices into them."""
+    for array in labels:
+        _require_one_label(array)
+    classes = np.unique(np.concatenate(labels))
+    return classes, [np.searchsorted(classes, array) for array in labels]
+
+
+def _require_one_label(labels: NDArray[Any]) -> None:
+    if labels.ndim != 1:
+        raise NotApplicable("It needs one label for each image, and these have several.")

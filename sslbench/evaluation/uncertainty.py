@@ -1,0 +1,125 @@
+"""Intervals, and the resamples that pair any two models' scores on the same data."""
+
+from collections.abc import Sequence
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from scipy.special import stdtrit
+
+from sslbench.encoders.cache import content_key
+from sslbench.reporting.schema import RESAMPLES, Metric
+
+_Z = NormalDist().inv_cdf(0.975)
+_DECIMALS = 3
+_ITEMS_AT_ONCE = 8192
+
+
+class Resampler:
+    """Makes metrics in percent, with resamplings of the test items that the fingerprint fixes.
+
+    A score that is the mean of several runs (fits, draws) gives one row for each run.
+    """
+
+    def __init__(self, fingerprint: str) -> None:
+        self._fingerprint = fingerprint
+        self._counts: dict[int, NDArray[np.uint8]] = {}
+
+    def counts(self, items: int) -> NDArray[np.uint8]:
+        """(items, 200): how often each resampling draws each item."""
+        if items not in self._counts:
+            random = _generator(self._fingerprint, items)
+            draws = (random.randint(items, size=items, dtype=np.int32) for _ in range(RESAMPLES))
+            counts = [np.bincount(draw, minlength=items).astype(np.uint8) for draw in draws]
+            self._counts[items] = np.stack(counts, axis=1)
+        return self._counts[items]
+
+    def accuracy(self, is_correct: ArrayLike) -> Metric:
+        """The percentage of (items,) or (runs, items) booleans that are true."""
+        return self.mean(100.0 * np.asarray(is_correct))
+
+    def mean(self, values: ArrayLike, *, signed: bool = False) -> Metric:
+        """The mean of (items,) or (runs, items) percentages; ``signed`` if it can be below 0."""
+        values = np.atleast_2d(np.asarray(values, np.float64))
+        items = values.shape[1]
+        blocks = [slice(i, i + _ITEMS_AT_ONCE) for i in range(0, items, _ITEMS_AT_ONCE)]
+        totals = sum(values[:, block] @ self.counts(items)[block] for block in blocks)
+        # Of a mean, the variance is known exactly. Percentages vary at most as 0 and 100 do.
+        per_item = values.mean(0)
+        variance = per_item.var() * _widening(items) ** 2
+        if per_item.min() >= 0 and per_item.max() <= 100:
+            variance = min(variance, per_item.mean() * (100 - per_item.mean()))
+        return _metric(values.mean(1), np.asarray(totals) / items, items, variance / items, signed)
+
+    def statistic(self, runs: ArrayLike, resampled: ArrayLike, items: int) -> Metric:
+        """Any other percentage, from its values (runs,) and those (runs, 200) under ``counts``."""
+        return _metric(np.atleast_1d(runs), np.atleast_2d(resampled), items, None, signed=False)
+
+
+def average(metrics: Sequence[Metric]) -> Metric:
+    """The unweighted mean of percentages measured on independent test sets."""
+    value = float(np.mean([metric.value for metric in metrics]))
+    if not all(metric.resamples for metric in metrics):
+        return Metric(value=value)
+    resamples = np.array([metric.resamples for metric in metrics])
+    margin = _Z * np.sqrt(resamples.var(1, ddof=1).sum()) / len(metrics)
+    low, high = max(value - margin, 0), min(value + margin, 100)
+    return Metric(value=value, low=low, high=high, resamples=_rounded(resamples.mean(0)))
+
+
+def _metric(
+    runs: NDArray[Any], resampled: NDArray[Any], items: int, variance: float | None, signed: bool
+) -> Metric:
+    value = float(np.clip(runs.mean(), -np.inf if signed else 0, 100))
+    listed = runs.tolist() if len(runs) > 1 else None
+    if items < 2:
+        return Metric(value=value, runs=listed)
+    deviations = (resampled.mean(0) - resampled.mean()) * _widening(items)
+    own = _own_error(runs, resampled)
+    variance = (deviations.var() if variance is None else variance) + own**2
+    # Seeded by the runs themselves, so that the noise of two models is independent.
+    noise = _generator(runs, resampled).standard_normal(RESAMPLES)
+    deviations += own * (noise - noise.mean()) / noise.std()
+    if signed:
+        low, high = value - _Z * variance**0.5, min(value + _Z * variance**0.5, 100)
+    else:
+        low, high = _wilson(value, variance, items)
+    return Metric(
+        value=value, low=low, high=high, resamples=_rounded(value + deviations), runs=listed
+    )
+
+
+def _own_error(runs: NDArray[Any], resampled: NDArray[Any]) -> float:
+    """The standard error that the mean of a few runs has, beyond what resampling items shows."""
+    if len(runs) < 2:
+        return 0.0
+    # Runs also differ by luck on single items, and resampling the items counts that already.
+    by_items = (resampled - resampled.mean(1, keepdims=True)).var(0, ddof=1).mean()
+    variance = max(runs.var(ddof=1) - by_items, 0) / len(runs)
+    return float(np.sqrt(variance) * stdtrit(len(runs) - 1, 0.975) / _Z)
+
+
+def _widening(items: int) -> float:
+    """What turns a resampled spread into one for which the normal quantile is right."""
+    degrees = max(items - 1, 1)
+    return float(np.sqrt(items / degrees) * stdtrit(degrees, 0.975) / _Z)
+
+
+def _wilson(value: float, variance: float, items: int) -> tuple[float, float]:
+    """Wilson's interval, for as many trials as give this variance. It bends away from 0 and 100."""
+    share = value / 100
+    widest = value * (100 - value)
+    pull = _Z**2 * (variance / widest if widest > 1e-6 else 1 / items)
+    margin = np.sqrt(pull * share * (1 - share) + pull**2 / 4)
+    low, high = (100 * (share + pull / 2 + side) / (1 + pull) for side in (-margin, margin))
+    return float(np.clip(low, 0, value)), float(np.clip(high, value, 100))
+
+
+def _generator(*parts: Any) -> np.random.RandomState:
+    # Only the legacy generator promises the same draws in every release of NumPy.
+    return np.random.RandomState(list(bytes.fromhex(content_key(*parts))))
+
+
+def _rounded(resamples: NDArray[Any]) -> list[float]:
+    return list(resamples.round(_DECIMALS).tolist())

@@ -1,0 +1,121 @@
+"""The interface between a method and the trainer."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from sslbench.errors import UsageError
+from sslbench.settings import Settings
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a method is built from.
+
+    Attributes:
+        backbone: maps images (N, 3, H, W) to features (N, feature_width).
+        images: the size of the training set.
+        batch_size: N, the images in one batch on one process.
+        processes: how many take part in the run.
+        batches_per_epoch: on each process; the images left over sit out that epoch.
+    """
+
+    backbone: nn.Module
+    feature_width: int
+    images: int
+    batch_size: int
+    processes: int
+    batches_per_epoch: int
+
+
+@dataclass(frozen=True)
+class Position:
+    """Where a batch lies in the run. With gradient accumulation, every batch counts."""
+
+    batch: int
+    batches_per_epoch: int
+    epochs: int
+
+    @property
+    def epoch(self) -> int:
+        return self.batch // self.batches_per_epoch
+
+    @property
+    def batch_in_epoch(self) -> int:
+        return self.batch % self.batches_per_epoch
+
+    @property
+    def batches(self) -> int:
+        return self.epochs * self.batches_per_epoch
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Augmented views of N images, on the device.
+
+    Attributes:
+        views: one tensor (V, N, 3, S, S) per resolution: the two global views, then any local ones.
+        indices: (N,) the images' places in the training set.
+    """
+
+    views: tuple[Tensor, ...]
+    indices: Tensor
+    position: Position
+
+    @property
+    def global_views(self) -> tuple[Tensor, ...]:
+        return self.views[:1]
+
+
+class Method(nn.Module):
+    """A self-supervised method: its settings, networks, state and loss.
+
+    State that must survive a resume goes in buffers; each process keeps its own. Random numbers
+    come from torch's global generator, which the trainer seeds before every batch and hook.
+    """
+
+    class Config(Settings):
+        """The settings under ``method``. A subclass adds its own, each with a default."""
+
+        name: str = ""
+
+    caveat: ClassVar[str | None] = None
+    """What readers of its results must know, as in "This method is <caveat>"."""
+    collapse_advice: ClassVar[str] = "a lower optimizer.lr or a longer optimizer.warmup_epochs"
+    """The settings to try when the run collapses."""
+
+    def __init__(self, config: Any, setup: Setup) -> None:
+        super().__init__()
+        self.config = config
+        self.setup = setup
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        """Scalars by name. The one called ``loss`` is minimised, and all are logged."""
+        raise NotImplementedError
+
+    def backbones(self) -> dict[str, nn.Module]:
+        """The backbones by branch, the evaluated one first: by default ``teacher``, ``student``."""
+        networks = {name: getattr(self, name, None) for name in ("teacher", "student")}
+        return {name: net.backbone for name, net in networks.items() if net is not None}
+
+    def assign(self, features: Tensor) -> Tensor:
+        """Probabilities (N, K) over the prototypes, for the evaluated backbone's features (N, D)."""
+        raise UsageError(f"{type(self).__name__} has no prototypes. Cluster with --k instead.")
+
+    def chance_loss(self) -> float | None:
+        """The loss when outputs say nothing about the image. Staying there is a collapse."""
+        return None
+
+    def before_training(self, batches: Iterable[Batch]) -> None:
+        """Called once, without gradients. ``batches`` is one epoch, loaded only if it is read."""
+
+    def before_epoch(self, position: Position) -> None:
+        """Called without gradients before an epoch's first batch."""
+
+    def before_optimizer_step(self, position: Position) -> None:
+        """Called once the gradients are complete. To freeze a weight, set its ``grad`` to None."""
+
+    def after_optimizer_step(self, position: Position) -> None:
+        """Called once the weights have changed."""

@@ -1,0 +1,115 @@
+"""The optimisers: three that go by the name LARS, and torch's SGD and AdamW."""
+
+from collections.abc import Iterable
+from typing import Any, Literal
+
+import torch
+from pydantic import Field, NonNegativeFloat, PositiveFloat
+from torch import Tensor
+
+from sslbench.settings import Settings
+
+LARSVariant = Literal["lars", "larc", "lars_clipped"]
+
+
+class OptimizerSettings(Settings):
+    name: LARSVariant | Literal["sgd", "adamw"] = "lars"
+    lr: PositiveFloat = 0.45
+    scale_lr: bool = True
+    """Multiply ``lr``, but not the start or final rate, by batch_size / 256."""
+    start_lr: NonNegativeFloat = 0.0
+    final_lr: NonNegativeFloat = 0.0048
+    warmup_epochs: NonNegativeFloat = 0.0
+    weight_decay: NonNegativeFloat = 1e-6
+    momentum: float = Field(default=0.9, ge=0, lt=1)
+    trust: PositiveFloat = 0.001
+    """The trust coefficient of the LARS variants."""
+    clip_norm: PositiveFloat | None = None
+    """Limit each tensor's gradient to this norm."""
+
+
+class LARS(torch.optim.Optimizer):
+    """Momentum SGD whose step on each tensor is proportional to that tensor's norm.
+
+    With g the gradient, d the weight decay and r the trust ratio, momentum accumulates r (g + dw).
+
+    - ``lars`` (CARP, DINO): r = trust |w| / |g + dw|; biases and BatchNorm take plain g.
+    - ``larc`` (the SwAV family): r = trust |w| / (|g| + d |w| + 1e-8), on every tensor.
+    - ``lars_clipped`` (solo-learn): LARC's r / lr, at most 1; biases and BatchNorm take plain g.
+    """
+
+    def __init__(
+        self,
+        params: Iterable[Tensor] | Iterable[dict[str, Any]],
+        lr: float,
+        weight_decay: float = 0.0,
+        momentum: float = 0.9,
+        trust: float = 0.001,
+        variant: LARSVariant = "lars",
+    ) -> None:
+        defaults = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum}
+        super().__init__(params, defaults | {"trust": trust, "variant": variant})
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]  # No method needs a closure.
+        for group in self.param_groups:
+            stepping = [weight for weight in group["params"] if weight.grad is not None]
+            adapts_all = group["variant"] == "larc"
+            adapted = [weight for weight in stepping if adapts_all or weight.ndim > 1]
+            plain = [weight for weight in stepping if not adapts_all and weight.ndim <= 1]
+            if adapted:
+                self._descend(adapted, _adapted_updates(adapted, group), group)
+            if plain:
+                self._descend(plain, [weight.grad for weight in plain], group)
+
+    def _descend(self, weights: list[Tensor], updates: list[Tensor], group: dict[str, Any]) -> None:
+        for weight in weights:
+            if not self.state[weight]:
+                self.state[weight]["velocity"] = torch.zeros_like(weight)
+        velocities = [self.state[weight]["velocity"] for weight in weights]
+        torch._foreach_mul_(velocities, group["momentum"])
+        torch._foreach_add_(velocities, updates)
+        torch._foreach_add_(weights, velocities, alpha=-group["lr"])
+
+
+def _norms(tensors: list[Tensor]) -> Tensor:
+    return torch.stack(torch._foreach_norm(tensors))
+
+
+def _adapted_updates(weights: list[Tensor], group: dict[str, Any]) -> list[Tensor]:
+    gradients = [weight.grad for weight in weights if weight.grad is not None]
+    decay, weight_norms = group["weight_decay"], _norms(weights)
+    updates = list(torch._foreach_add(gradients, weights, alpha=decay))
+    if group["variant"] == "lars":
+        norms = _norms(updates)
+        ratios, ratio_without_gradient = group["trust"] * weight_norms / norms, 1.0
+    else:
+        norms = _norms(gradients)
+        ratios = group["trust"] * weight_norms / (norms + decay * weight_norms + 1e-8)
+        ratio_without_gradient = 0.0  # The update is the plain gradient, which is zero.
+        if group["variant"] == "lars_clipped":
+            ratios = (ratios / group["lr"]).clamp(max=1)
+    ratios = torch.where(norms == 0, ratio_without_gradient, ratios)
+    torch._foreach_mul_(updates, torch.where(weight_norms == 0, 1.0, ratios).unbind())
+    return updates
+
+
+def build_optimizer(weights: list[Tensor], settings: OptimizerSettings) -> torch.optim.Optimizer:
+    """The optimiser, at a rate that the trainer replaces before each step."""
+    lr, decay, momentum = settings.lr, settings.weight_decay, settings.momentum
+    if settings.name != "sgd" and settings.name != "adamw":
+        return LARS(weights, lr, decay, momentum, settings.trust, settings.name)
+    groups = [
+        {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": decay},
+        {"params": [weight for weight in weights if weight.ndim <= 1], "weight_decay": 0.0},
+    ]
+    if settings.name == "sgd":
+        return torch.optim.SGD(groups, lr, momentum)
+    return torch.optim.AdamW(groups, lr, betas=(momentum, 0.999))
+
+
+def clip_each_gradient(weights: list[Tensor], max_norm: float) -> None:
+    """Scale down each tensor's gradient by itself, as DINO does."""
+    gradients = [weight.grad for weight in weights if weight.grad is not None]
+    factors = (max_norm / (_norms(gradients) + 1e-6)).clamp(max=1)
+    torch._foreach_mul_(gradients, factors.unbind())

@@ -1,0 +1,193 @@
+"""From what a user asked for to a complete, checked description of a run."""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from sslbench import plugins
+from sslbench.console import notice
+from sslbench.data.dataset import ArrayImages, Dataset, Split
+from sslbench.data.sources import is_present, open_dataset
+from sslbench.distributed import world_size
+from sslbench.errors import UsageError
+from sslbench.locations import data_root
+from sslbench.settings import flatten, merge, validate
+from sslbench.training.batches import Plan
+from sslbench.training.config import Config, config_type
+from sslbench.training.method import Method
+from sslbench.training.recipes import default_recipe, recipe_values
+from sslbench.training.run_folder import RunFolder
+
+_HASHED_FILES = 1000
+
+
+@dataclass(frozen=True)
+class Run:
+    """All that is known before the first step.
+
+    Attributes:
+        data_id: tells whether a resumed run has the same images.
+        group: a label that runs share if they differ only in seed.
+        saved: the checkpoint to go on from.
+    """
+
+    method: type[Method]
+    config: Config
+    plan: Plan
+    dataset: Dataset
+    data_id: str
+    group: str
+    folder: RunFolder
+    saved: dict[str, Any] | None
+
+    @property
+    def split(self) -> Split:
+        return self.dataset.splits["train"]
+
+
+def resolve(
+    asked: dict[str, Any], out: Path | None, resume: bool, skip_corrupt: bool, device: torch.device
+) -> Run:
+    """Lay the settings in ``asked`` over their recipe or, to resume, over the saved ones."""
+    folder = RunFolder(out or _default_folder(asked))
+    saved = folder.saved_state() if resume else None
+    before = saved["config"] if saved else {}
+    given = merge(before, asked)
+    reference = _method_reference(asked, before)
+    method = plugins.load("method", reference, Method)
+
+    source = str(given.get("data") or _default_data(announce=True))
+    dataset = open_dataset(source, skip_corrupt=skip_corrupt)
+    if "train" not in dataset.splits:
+        raise UsageError(f"{dataset.name} has no training images. Give other --data.")
+    split = dataset.splits["train"]
+    recipe = str(given.get("recipe") or default_recipe(dataset, device))
+    defaults = recipe_values(method, recipe, len(split))
+    data = source if dataset.is_named else str(Path(source).expanduser().resolve())
+    identity = {
+        "method.name": plugins.canonical_name("method", reference),
+        "data": data,
+        "recipe": recipe,
+    }
+    if saved:
+        _refuse_changes(folder, _portable(before), _portable(merge(before, identity)))
+    config = validate(config_type(method), merge(defaults, given, identity))
+
+    data_id = _data_id(split)
+    if saved:
+        _refuse_changes(folder, _experiment(validate(type(config), before)), _experiment(config))
+        _refuse_other_conditions(folder, saved, data_id, data)
+    plan = Plan.of(config, len(split), device)
+    changed = _changes_to_recipe(config, defaults)
+    config = config.model_copy(update={"accumulation": plan.accumulation})
+    if saved and "model" in saved:
+        return Run(method, config, plan, dataset, data_id, saved["group"], folder, saved)
+    return Run(
+        method, config, plan, dataset, data_id, _group(config, changed, data_id), folder, None
+    )
+
+
+def _method_reference(asked: dict[str, Any], before: dict[str, Any]) -> str:
+    if name := asked.get("method", {}).get("name"):
+        return str(name)
+    name = before.get("method", {}).get("name")
+    if not name:
+        raise UsageError(f"Name a --method: {', '.join(plugins.registered('method'))}.")
+    if plugins.is_file_reference(name):
+        raise UsageError(f"Give --method {name} again: a checkpoint never decides what code runs.")
+    return str(name)
+
+
+def _default_data(announce: bool = False) -> str:
+    if is_present("imagenet"):
+        return "imagenet"
+    if announce:
+        notice(
+            f"No --data was given and ImageNet is not under {data_root()}, so this run uses the "
+            "built-in digits. `sslbench data` tells how to get the real datasets."
+        )
+    return "digits"
+
+
+def _default_folder(asked: dict[str, Any]) -> Path:
+    """``runs/METHOD-DATA``, and ``-seedN`` for any seed but 0."""
+    method = _method_reference(asked, {}).rpartition(":")[2].lower()
+    data = Path(str(asked.get("data") or _default_data())).expanduser().resolve().stem
+    seed = f"-seed{asked['seed']}" if asked.get("seed") else ""
+    return Path("runs", re.sub(r"[^\w.-]+", "-", f"{method}-{data}{seed}"))
+
+
+def _portable(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The method and the recipe, which decide what the other settings mean."""
+    name = Path(str(flatten(values).get("method.name"))).name
+    return {"method.name": name, "recipe": values.get("recipe")}
+
+
+def _experiment(config: Config) -> dict[str, Any]:
+    return config.experiment() | _portable(config.model_dump())
+
+
+def _refuse_changes(folder: RunFolder, before: dict[str, Any], now: dict[str, Any]) -> None:
+    changes = [f"{k} was {before[k]}, and is now {now[k]}" for k in now if before[k] != now[k]]
+    if changes:
+        raise UsageError(
+            f"Cannot resume {folder.path} with other settings: {'; '.join(changes)}. Drop the "
+            f"change, or start a new run from these weights with --init {folder.checkpoint}."
+        )
+
+
+def _refuse_other_conditions(
+    folder: RunFolder, saved: dict[str, Any], data_id: str, data: str
+) -> None:
+    if "model" not in saved:
+        return
+    if saved["data_id"] != data_id:
+        raise UsageError(
+            f"Cannot resume {folder.path}: the data in {data} is not what it was trained on "
+            f"({saved['setup']['images']:,} images from {saved['config']['data']}). Restore that, "
+            f"or start a new run from these weights with --init {folder.checkpoint}."
+        )
+    if (processes := saved["setup"]["processes"]) != world_size():
+        raise UsageError(
+            f"Cannot resume {folder.path} on {world_size()} process(es): it was trained on "
+            f"{processes}, and each has state of its own. Launch {processes}, or start a new run "
+            f"from these weights with --init {folder.checkpoint}."
+        )
+
+
+def _data_id(split: Split) -> str:
+    """Arrays whole; of files, every name but only some contents, so that a run starts quickly."""
+    images = split.images
+    if isinstance(images, ArrayImages):
+        return images.digest()
+    sample = np.arange(0, len(images), max(len(images) // _HASHED_FILES, 1))
+    names = "\0".join(map(images.name, range(len(images))))
+    return _hash([names, images.select(sample).digest()])
+
+
+def _changes_to_recipe(config: Config, defaults: dict[str, Any]) -> dict[str, Any]:
+    identity = {"method.name": config.method.name, "data": "", "recipe": config.recipe}
+    try:
+        plain = type(config).model_validate(merge(defaults, identity)).experiment()
+    except ValueError:  # A method may have settings that the user must give.
+        return {}
+    return {k: v for k, v in config.experiment().items() if v != plain[k] and k != "seed"}
+
+
+def _group(config: Config, changed: dict[str, Any], data_id: str) -> str:
+    """Readable where it can be, and made unique by a hash of everything but the seed."""
+    words = [config.method.name.rpartition(":")[2]]
+    words += [f"{key.rpartition('.')[2]}={Path(str(v)).name}" for key, v in changed.items()][:3]
+    unique = _hash([_experiment(config) | {"seed": None}, data_id, world_size()])
+    return f"{' '.join(words)} #{unique[:6]}"
+
+
+def _hash(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,146 @@
+"""``train``: from a user's arguments to a checkpoint."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from sslbench import distributed
+from sslbench.console import notice
+from sslbench.errors import RunError, UsageError
+from sslbench.settings import Overrides, merge, parse_overrides, read_yaml
+from sslbench.training.estimate import estimate
+from sslbench.training.loop import Loop
+from sslbench.training.resolve import Run, resolve
+from sslbench.training.trainer import Trainer, build_method
+
+
+def train(
+    method: str | None = None,
+    *,
+    data: str | Path | None = None,
+    recipe: str | None = None,
+    config: str | Path | None = None,
+    set: Overrides | None = None,
+    epochs: int | None = None,
+    max_steps: int | None = None,
+    seed: int | None = None,
+    out: str | Path | None = None,
+    resume: bool = False,
+    init: str | Path | None = None,
+    dry_run: bool = False,
+    device: str = "auto",
+    skip_corrupt: bool = False,
+) -> Path:
+    """Train an encoder, and return the path of its checkpoint, which a dry run does not write.
+
+    Settings come from the recipe, then ``config``, then ``set``, then the other arguments.
+
+    Args:
+        method: a registered name, or ``FILE.py:Class``.
+        data: a dataset's name or a path. By default ImageNet if it is present, else ``digits``.
+        max_steps: stop once the run has taken this many optimiser steps, with its schedules as
+            they would have been.
+        out: the run's folder; by default ``runs/METHOD-DATA``.
+        resume: go on with the run in that folder, or start it if there is none.
+        init: weights for the backbone, in any form that ``load_encoder`` takes.
+        dry_run: print the config, the step count, and estimates of time and memory.
+
+    Raises:
+        UsageError: an argument or a setting is wrong.
+        RunError: the loss diverged, or memory or disk space ran out.
+        KeyboardInterrupt: Ctrl-C or SIGTERM stopped the run, after it was saved.
+    """
+    if max_steps is not None and max_steps < 1:
+        raise UsageError(f"--max-steps must be 1 or more, but is {max_steps}.")
+    chosen = distributed.start(device)
+    arguments = {"method": method, "data": data and str(data), "recipe": recipe}
+    flags = {**arguments, "epochs": epochs, "seed": seed, "init": init and str(init)}
+    layers = [
+        read_yaml(Path(config).expanduser()) if config else {},
+        parse_overrides(set),
+        {key: value for key, value in flags.items() if value is not None},
+    ]
+    asked = merge(*map(_with_method_group, layers))
+    run = resolve(asked, Path(out).expanduser() if out else None, resume, skip_corrupt, chosen)
+    if not (resume or dry_run):
+        run.folder.refuse_if_used()
+    distributed.barrier()  # Every process has looked at the folder before the first one writes.
+
+    with _explaining_memory_errors(run):
+        network = build_method(
+            run.method, run.config, run.plan, None if run.saved else run.config.init
+        )
+        trainer = Trainer(network, run.config, run.plan, chosen)
+        _announce(run, trainer)
+        if dry_run:
+            report = estimate(run, trainer)
+            if distributed.rank() == 0:
+                print(report, end="")
+        else:
+            with run.folder.claim(run.config):
+                _train(run, trainer, min(max_steps or run.plan.steps, run.plan.steps), resume)
+    distributed.barrier()
+    return run.folder.checkpoint
+
+
+def _with_method_group(values: dict[str, Any]) -> dict[str, Any]:
+    """``method: carp`` is short for ``method.name: carp``."""
+    is_name = not isinstance(values.get("method", {}), dict)
+    return {"method.name" if k == "method" and is_name else k: v for k, v in values.items()}
+
+
+def _train(run: Run, trainer: Trainer, last_step: int, resume: bool) -> None:
+    loop = Loop(run, trainer)
+    if loop.step >= last_step:
+        notice(f"{run.folder.path} is already at step {loop.step:,} of {run.plan.steps:,}.")
+        if distributed.rank() == 0:
+            loop.write_metrics()  # A kill may have come between the checkpoint and these.
+        return
+    if loop.step:
+        notice(f"Resuming at step {loop.step:,}.")
+    elif resume:
+        notice(f"There is no checkpoint in {run.folder.path} yet, so the run starts at step 0.")
+    loop.run_until(last_step)
+    notice(f"Saved step {loop.step:,} of {run.plan.steps:,} in {run.folder.checkpoint}")
+
+
+def _announce(run: Run, trainer: Trainer) -> None:
+    config, plan = run.config, run.plan
+    notice(
+        f"Training {config.method.name} on {run.dataset.name} ({plan.images:,} images): recipe "
+        f"{config.recipe}, {config.backbone.arch} at {config.views.size} pixels, {plan.epochs:,} "
+        f"epochs, batch {config.batch_size:,}, {trainer.device.type}, "
+        f"{str(trainer.dtype).removeprefix('torch.')}."
+    )
+    if config.recipe == "cpu":
+        notice("The cpu recipe is a small stand-in: its scores say little about a ResNet-50's.")
+    if run.method.caveat:
+        notice(f"This method is {run.method.caveat}.")
+    if plan.accumulation > 1:
+        notice(
+            f"Each step accumulates {plan.accumulation} batches. BatchNorm and the loss's batch "
+            f"statistics see {config.batch_size // plan.accumulation} images at a time."
+        )
+
+
+@contextmanager
+def _explaining_memory_errors(run: Run) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        signs = ("out of memory", "can't allocate memory", "not enough memory")
+        is_memory = isinstance(error, MemoryError | torch.OutOfMemoryError)
+        if not (is_memory or any(sign in str(error) for sign in signs)):
+            raise
+        plan = run.plan
+        if plan.batch_size < 4:
+            advice = "Choose a smaller backbone.arch, smaller views or fewer prototypes"
+        else:
+            total = plan.batch_size // 2 * 2 * plan.accumulation * distributed.world_size()
+            advice = f"Halve that with --set batch_size={total} --set accumulation={2 * plan.accumulation}"
+        raise RunError(
+            f"Out of memory with {plan.batch_size} images at a time on a device. {advice}."
+        ) from error

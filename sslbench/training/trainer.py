@@ -1,0 +1,170 @@
+"""One optimiser step of any method, and the state that steps change."""
+
+import inspect
+from collections.abc import Iterable
+from contextlib import nullcontext
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from sslbench import distributed
+from sslbench.devices import autocast, network_dtype
+from sslbench.encoders.backbones import build_backbone, feature_width
+from sslbench.encoders.loading import load_encoder
+from sslbench.errors import UsageError
+from sslbench.training.batches import Plan
+from sslbench.training.config import Config
+from sslbench.training.method import Batch, Method, Position, Setup
+from sslbench.training.optimizers import build_optimizer, clip_each_gradient
+from sslbench.training.schedules import warmup_cosine
+
+
+class _Moment(IntEnum):
+    """The occasions on which random numbers are drawn, each from a stream of its own."""
+
+    BUILD = 0
+    BEFORE_TRAINING = 1
+    BEFORE_EPOCH = 2
+    BATCH = 3
+
+
+def _seed(device: torch.device, *key: int) -> None:
+    """Set the global generators from a key, so that no random state needs saving."""
+    seed = int(np.random.SeedSequence(key).generate_state(1, np.uint64)[0])
+    torch.default_generator.manual_seed(seed)
+    if device.type in ("cuda", "mps"):
+        torch.get_device_module(device).manual_seed(seed)
+
+
+def build_method(kind: type[Method], config: Config, plan: Plan, init: str | None = None) -> Method:
+    """The method on the CPU, the same on every process. ``init`` names its backbone's weights."""
+    _seed(torch.device("cpu"), config.seed, _Moment.BUILD)
+    backbone = build_backbone(config.backbone)
+    if init:
+        _initialise(backbone, init, config.backbone.arch)
+    width = feature_width(backbone, [group.size for group in config.views.groups])
+    sizes = (plan.images, plan.batch_size, distributed.world_size(), plan.batches_per_epoch)
+    method = kind(config.method, Setup(backbone, width, *sizes))
+    if not method.backbones():
+        raise UsageError(
+            f"{kind.__name__} has no backbone to evaluate. Keep its Network as self.student, "
+            "or define backbones()."
+        )
+    return method
+
+
+def _initialise(backbone: nn.Module, weights: str, arch: str) -> None:
+    encoder = load_encoder(weights)
+    given, needed = encoder.network.state_dict(), backbone.state_dict()
+    for name in [*needed, *given]:
+        if name not in given or name not in needed or given[name].shape != needed[name].shape:
+            raise UsageError(
+                f"--init {weights} is a {encoder.model.arch}, and its tensor {name} does not match "
+                f"this run's {arch}. Set backbone.arch and backbone.small_stem to suit it."
+            )
+    backbone.load_state_dict(given)
+
+
+class Trainer:
+    """A method with its optimiser, on a device. Nothing in a step waits for that device."""
+
+    def __init__(self, method: Method, config: Config, plan: Plan, device: torch.device) -> None:
+        if device.type == "cuda":
+            torch.backends.cudnn.benchmark = True
+            if distributed.world_size() > 1:
+                nn.SyncBatchNorm.convert_sync_batchnorm(method)
+        self.method = method.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+        if config.runtime.compile:
+            for backbone in method.backbones().values():
+                backbone.compile(dynamic=False)
+        self.config = config
+        self.plan = plan
+        self.device = device
+        self.dtype = network_dtype(config.precision, device)
+        self._weights: list[Tensor] = [w for w in method.parameters() if w.requires_grad]
+        self._optimizer = build_optimizer(self._weights, config.optimizer)
+        self._scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
+        self._parallel = _parallel(method) if distributed.world_size() > 1 else None
+
+    def before_training(self, batches: Iterable[Batch]) -> None:
+        self._seed(_Moment.BEFORE_TRAINING, 0)
+        with torch.no_grad(), autocast(self.device, self.dtype):
+            self.method.before_training(batches)
+
+    def before_epoch(self, position: Position) -> None:
+        self._seed(_Moment.BEFORE_EPOCH, position.epoch)
+        with torch.no_grad():
+            self.method.before_epoch(position)
+
+    def accumulate(self, batch: Batch, is_last: bool) -> dict[str, Tensor]:
+        """Add one batch's gradient, and return its terms. Processes exchange only after the last."""
+        self._seed(_Moment.BATCH, batch.position.batch)
+        with self._parallel.no_sync() if self._parallel and not is_last else nullcontext():
+            with autocast(self.device, self.dtype):
+                terms = (self._parallel or self.method)(batch)
+            if not isinstance(terms, dict) or "loss" not in terms:
+                name = type(self.method).__name__
+                raise UsageError(f"{name}.forward must return a dict with an entry 'loss'.")
+            self._scaler.scale(terms["loss"] / self.plan.accumulation).backward()
+        return {name: term.detach().float() for name, term in terms.items()}
+
+    def update(self, position: Position) -> None:
+        """Apply the accumulated gradient. ``position`` is that of the step's last batch."""
+        for group in self._optimizer.param_groups:
+            group["lr"] = self.learning_rate(position)
+        self._scaler.unscale_(self._optimizer)
+        if self.config.optimizer.clip_norm:
+            clip_each_gradient(self._weights, self.config.optimizer.clip_norm)
+        with torch.no_grad():
+            self.method.before_optimizer_step(position)
+            self._scaler.step(self._optimizer)
+            self._scaler.update()
+            self.method.after_optimizer_step(position)
+        self._optimizer.zero_grad()
+
+    def learning_rate(self, position: Position) -> float:
+        settings = self.config.optimizer
+        base = settings.lr * (self.config.batch_size / 256 if settings.scale_lr else 1)
+        warmup = round(settings.warmup_epochs * position.batches_per_epoch)
+        return warmup_cosine(
+            position.batch, position.batches, base, settings.final_lr, warmup, settings.start_lr
+        )
+
+    def _seed(self, moment: _Moment, count: int) -> None:
+        _seed(self.device, self.config.seed, moment, count, distributed.rank())
+
+    def state_dict(self) -> dict[str, Any]:
+        """All state, complete on the first process. Every process must call this."""
+        # Queues, memories and unsynchronised BatchNorm statistics differ between processes.
+        own = {
+            name: buffer.cpu()
+            for name, buffer in self.method.named_buffers()
+            if not torch.equal(buffer, distributed.broadcast(buffer.clone()))
+        }
+        return {
+            "model": {name: value.cpu() for name, value in self.method.state_dict().items()},
+            "process_buffers": distributed.gather_to_first(own),
+            "optimizer": self._optimizer.state_dict(),
+            "scaler": self._scaler.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.method.load_state_dict(state["model"])
+        for name, buffer in state["process_buffers"][distributed.rank()].items():
+            self.method.get_buffer(name).copy_(buffer)
+        self._optimizer.load_state_dict(state["optimizer"])
+        if state["scaler"]:
+            self._scaler.load_state_dict(state["scaler"])
+
+
+def _parallel(method: Method) -> DistributedDataParallel:
+    """By default DDP would overwrite every process's buffers with the first one's at each step."""
+    has_new_name = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+    option: dict[str, Any] = {
+        "forward_sync_buffers" if has_new_name else "broadcast_buffers": False
+    }
+    return DistributedDataParallel(method, **option)

@@ -1,0 +1,107 @@
+import os
+import pickle
+import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sslbench.data import images, memo
+from sslbench.data.paths import PathList
+from sslbench.data.sources import open_dataset
+from sslbench.errors import UsageError
+from sslbench.locations import cache_root
+
+
+@pytest.fixture
+def folder(paint, tmp_path):
+    return paint(tmp_path / "set", "train/a/1.png", "train/a/2.png", "train/b/3.png", "val/a/4.png")
+
+
+@pytest.fixture
+def hashed(monkeypatch):
+    """The names of the files that were read. Files count as settled at once."""
+    monkeypatch.setattr(memo, "SETTLED_NS", 0)
+    names, hash_file = [], images._hash_file
+    monkeypatch.setattr(images, "_hash_file", lambda p: names.append(p.name) or hash_file(p))
+    return names
+
+
+def fingerprint(folder, split="train"):
+    return open_dataset(folder).splits[split].fingerprint
+
+
+def test_each_file_is_read_once_and_only_when_asked(folder, hashed):
+    open_dataset(folder)
+    assert hashed == []
+    first = fingerprint(folder), fingerprint(folder, "test")
+    assert (fingerprint(folder), fingerprint(folder, "test")) == first
+    assert hashed == ["1.png", "2.png", "3.png", "4.png"]
+
+
+def test_an_edit_that_keeps_size_and_modification_time_is_seen(folder, hashed):
+    before, file = fingerprint(folder), folder / "train/a/2.png"
+    status = file.stat()
+    time.sleep(0.02)
+    file.write_bytes(file.read_bytes()[:-1] + b"!")
+    os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
+    hashed.clear()
+    assert fingerprint(folder) == fingerprint(folder) != before
+    assert hashed == ["2.png"]
+
+
+def test_a_file_too_young_for_its_times_to_tell_is_not_remembered(folder, hashed, monkeypatch):
+    monkeypatch.setattr(memo, "SETTLED_NS", 3600 * 10**9)
+    assert fingerprint(folder) == fingerprint(folder)
+    assert len(hashed) == 6
+
+
+def test_a_label_counts_and_a_location_does_not(folder, tmp_path):
+    before = fingerprint(folder)
+    assert fingerprint(shutil.copytree(folder, tmp_path / "elsewhere")) == before
+    (folder / "train/a/2.png").rename(folder / "train/b/2.png")  # The order stays the same.
+    assert fingerprint(folder) != before
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda b: b"", lambda b: b[:200], lambda b: b[:-250] + b[-249:]]
+)
+def test_a_damaged_table_only_costs_time(folder, hashed, damage):
+    before = fingerprint(folder)
+    [table] = cache_root().rglob("*.npz")
+    table.write_bytes(damage(table.read_bytes()))
+    assert fingerprint(folder) == fingerprint(folder) == before
+    assert len(hashed) == 6
+
+
+def test_a_cache_that_cannot_be_written_only_costs_time(folder, hashed, monkeypatch):
+    before = fingerprint(folder)
+    monkeypatch.setenv("SSLBENCH_CACHE", str(folder / "train/a/1.png"))
+    assert fingerprint(folder) == before
+
+
+def test_writers_at_once_lose_nothing(paint, tmp_path, hashed):
+    whole = open_dataset(paint(tmp_path / "set", *(f"{n}.png" for n in range(8)))).splits["train"]
+    with ThreadPoolExecutor(8) as pool:
+        singles = set(pool.map(lambda n: whole.select(np.array([n])).fingerprint, range(8)))
+    assert whole.fingerprint not in singles
+    assert len(singles) == len(hashed) == 8
+
+
+def test_an_empty_file_stops_the_fingerprint(folder):
+    (folder / "train/b/3.png").write_bytes(b"")
+    with pytest.raises(UsageError, match=r"3\.png: the file is empty"):
+        fingerprint(folder)
+
+
+@given(st.lists(st.text("aé漢 \n\udcff", min_size=1)), st.data())
+def test_a_path_list_behaves_as_a_list(names, data):
+    paths = PathList(Path("/images"), names)
+    rows = data.draw(st.permutations(range(len(names))))[1:]
+    chosen = pickle.loads(pickle.dumps(paths[np.array(rows, np.int64)]))
+    assert list(paths) == [Path("/images", name) for name in names]
+    assert list(chosen.encoded()) == [os.fsencode(Path("/images", names[row])) for row in rows]

@@ -1,0 +1,142 @@
+import unicodedata
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sslbench.data.dataset import ArrayImages, Split
+from sslbench.data.sources import open_dataset
+from sslbench.data.splitting import stratified_split
+from sslbench.errors import UsageError
+
+
+def names(dataset, key="train"):
+    images = dataset.splits[key].images
+    return [images.name(index) for index in range(len(images))]
+
+
+def test_a_class_missing_from_val_shifts_nothing(paint, tmp_path, listing):
+    paint(tmp_path, "train/a/1.jpg", "train/b/2.jpg", "train/c/3.jpg", "val/c/4.jpg")
+    dataset = open_dataset(tmp_path)
+    assert dataset.splits["test"].labels.tolist() == [2]
+    assert listing(dataset, "test") == [("val/c/4.jpg", "c")]
+    assert not dataset.is_named
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        (["train/cat/1.jpg", "val/dog/2.jpg"], "no training images of 'dog'"),
+        (["train/cat/1.jpg", "train/2.jpg", "val/cat/3.jpg"], r"2\.jpg is in no class folder"),
+        (["train/1.jpg", "val/cat/2.jpg"], "none in train"),
+        (["test/cat/1.jpg", "val/cat/2.jpg"], "no train split"),
+        (["train/a/1.jpg", "val/a/2.jpg", "valid/a/3.jpg"], "two val folders"),
+        ([".hidden.jpg"], "no images"),
+    ],
+)
+def test_an_unclear_layout_is_refused(paint, tmp_path, files, message):
+    with pytest.raises(UsageError, match=message):
+        open_dataset(paint(tmp_path, *files))
+
+
+@pytest.mark.parametrize(
+    ("held_out", "scored", "unused"),
+    [
+        (["val/a/v.jpg", "Test/a/t.jpg"], "Test/a/t.jpg", "val"),
+        (["Validation/a/v.jpg", "test/t.jpg"], "Validation/a/v.jpg", "test"),
+    ],
+)
+def test_test_is_scored_if_it_has_labels(paint, tmp_path, capsys, held_out, scored, unused):
+    assert names(open_dataset(paint(tmp_path, "train/a/1.jpg", *held_out)), "test") == [scored]
+    assert f"The {unused} split" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("prefix", ["", "train/", "unpacked/again/"])
+def test_the_held_out_images_are_the_same_everywhere(paint, tmp_path, prefix):
+    files = [f"{prefix}{label}/{n}.jpg" for label in ("bus", "train") for n in range(10)]
+    dataset = open_dataset(paint(tmp_path, *files, f"{prefix}van/only.jpg"))
+    assert dataset.classes == ("bus", "train", "van")
+    assert names(dataset, "test") == ["bus/5.jpg", "bus/6.jpg", "train/2.jpg", "train/9.jpg"]
+    assert len(dataset.splits["train"]) == 17
+
+
+@given(st.lists(st.integers(0, 4), min_size=1, max_size=80))
+def test_the_split_takes_a_fifth_and_leaves_every_class_in_train(labels):
+    images = ArrayImages(np.zeros((len(labels), 1, 1, 3), np.uint8))
+    splits = stratified_split(Split(images, np.array(labels))).values()
+    rows = [int(split.images.name(n)) for split in splits for n in range(len(split))]
+    assert sorted(rows) == list(range(len(labels)))
+    assert [labels[row] for row in rows] == [label for split in splits for label in split.labels]
+    train = next(iter(splits)).labels.tolist()
+    for label in set(labels):
+        size = labels.count(label)
+        assert size - train.count(label) == (0 if size == 1 else max(1, round(size / 5)))
+
+
+@pytest.mark.parametrize(
+    "files", [["1.jpg", "2.jpg"], ["1.jpg", "trip/2.jpg"], ["a/1.jpg", "b/2.jpg"], ["train/1.jpg"]]
+)
+def test_a_folder_without_usable_labels_trains_on_all(paint, tmp_path, files):
+    dataset = open_dataset(paint(tmp_path, *files))
+    assert (list(dataset.splits), dataset.classes) == (["train"], ())
+    assert dataset.splits["train"].labels is None
+    assert len(dataset.splits["train"]) == len(files)
+
+
+def test_clutter_is_ignored_and_odd_names_are_not(paint, tmp_path, capsys):
+    kept = ["train/a/B.JPG", "train/a/deep/er/c.Png", "train/a/no extension", "train/猫/é.webp"]
+    clutter = ["train/a/._B.JPG", "train/.cache/x.jpg", "__MACOSX/train/a/x.jpg", "val/a/Thumbs.db"]
+    paint(tmp_path, *kept, *clutter, "val/a/1.jpg")
+    (tmp_path / "train/a/LICENSE").write_text("text")
+    dataset = open_dataset(tmp_path)
+    assert (names(dataset), dataset.classes) == (kept, ("a", "猫"))
+    assert "left out: 1, such as train/a/LICENSE" in capsys.readouterr().err
+
+
+def test_the_two_spellings_of_an_accent_are_one_class(paint, tmp_path, listing):
+    decomposed = unicodedata.normalize("NFD", "train/été/1.jpg")
+    dataset = open_dataset(paint(tmp_path, decomposed, "train/f/2.jpg", "val/été/3.jpg"))
+    assert listing(dataset, "train") == [("train/f/2.jpg", "f"), ("train/été/1.jpg", "été")]
+    assert dataset.splits["train"].images.load(1).size == (6, 4)
+
+
+def test_links_are_followed_but_not_in_circles(paint, tmp_path):
+    paint(tmp_path, "set/train/a/1.jpg", "set/val/a/2.jpg", "store/3.jpg")
+    train = tmp_path / "set/train"
+    (train / "b").symlink_to(tmp_path / "store")
+    (train / "a/4.jpg").symlink_to(tmp_path / "store/3.jpg")
+    (train / "a/loop").symlink_to(train)
+    (train / "a/out").symlink_to(tmp_path)
+    assert names(open_dataset("set")) == ["train/a/1.jpg", "train/a/4.jpg", "train/b/3.jpg"]
+    (train / "c").symlink_to(train / "c")
+    with pytest.raises(UsageError, match="train/c leads nowhere"):
+        open_dataset("set")
+
+
+def test_a_maze_of_links_is_refused_quickly(paint, tmp_path):
+    paint(tmp_path, *(f"{n}/1.jpg" for n in range(12)))
+    for source, target in np.ndindex(12, 12):
+        (tmp_path / f"{source}/to{target}").symlink_to(tmp_path / str(target))
+    with pytest.raises(UsageError, match="Symbolic links lead to"):
+        open_dataset(tmp_path)
+
+
+def test_skipping_is_the_same_as_removing(paint, tmp_path, capsys):
+    paint(tmp_path, *(f"{label}/{n}.jpg" for label in "ab" for n in range(5)))
+    clean = open_dataset(tmp_path)
+    (tmp_path / "a/empty.jpg").touch()
+    (tmp_path / "b/cut.png").write_bytes((tmp_path / "a/0.jpg").read_bytes()[:45])
+    (tmp_path / "b/gone.jpg").symlink_to("nowhere")
+    skipping = open_dataset(tmp_path, skip_corrupt=True)
+    assert (clean.skipped_images, skipping.skipped_images) == (0, 3)
+    assert "a/empty.jpg, b/cut.png, b/gone.jpg" in capsys.readouterr().err
+    for key, split in clean.splits.items():
+        assert skipping.splits[key].fingerprint == split.fingerprint
+
+
+def test_the_flower_photos(flowers):
+    dataset = open_dataset(flowers)
+    assert np.bincount(dataset.splits["train"].labels).tolist() == [60] * 10
+    assert np.bincount(dataset.splits["test"].labels).tolist() == [20] * 10
+    assert min(dataset.splits["test"].images.load(199).size) in (499, 500)

@@ -1,0 +1,76 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+from sklearn.datasets import load_digits
+
+from sslbench.data.sources import DatasetAbsent, is_present, open_dataset
+from sslbench.errors import UsageError
+
+
+def test_digits_are_scikit_learns_with_a_fixed_split():
+    dataset, reference = open_dataset("digits"), load_digits()
+    for split in dataset.splits.values():
+        rows = [int(split.images.name(n)) for n in range(len(split))]
+        np.testing.assert_array_equal(split.labels, reference.target[rows])
+        np.testing.assert_allclose(
+            split.images.pixels[..., 1], reference.images[rows] / 16 * 255, atol=0.5
+        )
+    assert [len(split) for split in dataset.splits.values()] == [1438, 359]
+    # Stored results are paired by this, so it may never change.
+    assert dataset.splits["test"].fingerprint.startswith("069a9d")
+
+
+def test_a_bare_name_is_never_a_folder_here(paint, tmp_path, root, capsys):
+    paint(tmp_path, "country211/1.jpg")
+    assert not is_present("country211")
+    with pytest.raises(DatasetAbsent, match=r"--download.*To read \./country211 as your own"):
+        open_dataset("country211")
+    paint(root, "country211/train/AD/1.jpg", "country211/test/AD/2.jpg")
+    assert open_dataset("country211").is_named
+    assert "write ./country211" in capsys.readouterr().err
+    assert not open_dataset("./country211").is_named
+    assert not open_dataset(Path("country211")).is_named
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("flowers101", "Did you mean 'flowers102'"),
+        ("Fashion-MNIST", "Fashion-MNIST is not in"),
+        ("no/such/folder", "no file, folder or dataset name"),
+        ("", "no file, folder or dataset name"),
+        ("photos.zip", "unpack an archive"),
+        (".", "no images in ., only files such as photos.zip"),
+    ],
+)
+def test_a_wrong_source_is_explained(source, message):
+    Path("photos.zip").touch()
+    with pytest.raises(UsageError, match=message):
+        open_dataset(source)
+
+
+def test_the_command_shows_every_dataset_whatever_its_state(cli, root, paint):
+    paint(root, "country211/train/AD/1.jpg", "country211/test/AD/2.jpg")
+    paint(root, "cifar-100-python/train", "cifar-100-python/test")
+    result = cli("data")
+    rows = {line.split()[0]: line for line in result.stdout.splitlines() if line.strip()}
+    assert result.exit_code == 0
+    assert "ready" in rows["digits"]
+    assert "train 1 of 31,650" in rows["country211"]
+    assert "broken" in rows["cifar100"]
+    assert "by hand, into imagenet/" in rows["imagenet"]
+    assert cli("data", "cifar100").exit_code == 2
+
+
+def test_the_command_tells_what_is_lacking_and_where_it_goes(cli, root, paint):
+    paint(root, "oxford-iiit-pet/images/pug_1.jpg")
+    assert "lacks annotations/trainval.txt" in cli("data", "pets").stdout
+    by_hand = cli("data", "cars", "--download")
+    assert by_hand.exit_code == 2
+    assert str(root / "stanford_cars") in by_hand.stdout
+
+
+def test_the_command_shows_how_a_folder_is_read(cli, paint, tmp_path):
+    paint(tmp_path / "[red]mine", "train/a/1.jpg", "train/b/2.jpg", "val/a/3.jpg")
+    assert cli("data", "[red]mine").stdout == "[red]mine (ready): train 2, test 1, 2 classes\n"
