@@ -1,0 +1,1 @@
+"""The ``cluster`` command: groups images, and shows the groups."""
