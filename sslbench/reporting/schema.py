@@ -70,6 +70,7 @@ class Model(_Record):
     Attributes:
         source: the file's name or the model's address, never a path of one machine.
         release: the official release's name, when the weights were asked for by it.
+        caveat: what every table must say of this model, such as that its method was re-implemented.
         group: for a checkpoint made here, a label shared by runs that differ only in seed.
         step: for a checkpoint made here, its training step. Runs are grouped only at one step.
         history: for a checkpoint made here, one record per epoch, as in ``metrics.jsonl``.
@@ -82,6 +83,7 @@ class Model(_Record):
     pooling: str | None = None
     source: str | None = None
     release: str | None = None
+    caveat: str | None = None
     group: str | None = None
     seed: int | None = None
     step: int | None = None
