@@ -22,6 +22,7 @@ _HOMES = {
     "Network": "training.networks",
     "mlp": "training.networks",
     "train": "training.run",
+    "sweep": "sweeps.run",
     "evaluate": "evaluation.run",
     "compare": "reporting.compare",
     "load_encoder": "encoders.loading",

@@ -14,7 +14,7 @@ from sslbench.data.dataset import Images
 from sslbench.data.loader import Request, ViewLoader
 from sslbench.data.views import ViewSettings
 from sslbench.devices import send
-from sslbench.distributed import rank, world_size
+from sslbench.distributed import rank
 from sslbench.errors import UsageError
 from sslbench.training.config import Config
 from sslbench.training.method import Batch, Position
@@ -29,12 +29,13 @@ class Plan:
 
     images: int
     batch_size: int
+    processes: int
     accumulation: int
     epochs: int
 
     @classmethod
-    def of(cls, config: Config, images: int, device: torch.device) -> "Plan":
-        total, processes = config.batch_size, world_size()
+    def of(cls, config: Config, images: int, device: torch.device, processes: int) -> "Plan":
+        total = config.batch_size
         if total > images:
             raise UsageError(
                 f"The batch of {total:,} is larger than the training set of {images:,} images. "
@@ -46,11 +47,11 @@ class Plan:
                 f"batch_size ({total}) must split evenly over {processes} process(es) times "
                 f"accumulation ({parts}), into batches of two images or more. Change one of them."
             )
-        return cls(images, total // (processes * parts), parts, config.epochs)
+        return cls(images, total // (processes * parts), processes, parts, config.epochs)
 
     @property
     def batches_per_epoch(self) -> int:
-        return self.images // (self.batch_size * world_size())
+        return self.images // (self.batch_size * self.processes)
 
     @property
     def steps_per_epoch(self) -> int:
@@ -102,7 +103,7 @@ class BatchStream:
                 yield Batch(views, send(self._indices(position), self._device), position)
 
     def _indices(self, position: Position) -> NDArray[np.int64]:
-        start = (position.batch_in_epoch * world_size() + rank()) * self._plan.batch_size
+        start = (position.batch_in_epoch * self._plan.processes + rank()) * self._plan.batch_size
         order = _epoch_order(self._seed, position.epoch, self._plan.images)
         return order[start : start + self._plan.batch_size].copy()
 

@@ -69,6 +69,12 @@ _Dumper.add_representer(
 Config = TrainConfig[Method.Config]
 
 
+def with_method_group(values: dict[str, Any]) -> dict[str, Any]:
+    """``method: carp`` is short for ``method.name: carp``."""
+    is_name = not isinstance(values.get("method", {}), dict)
+    return {"method.name" if k == "method" and is_name else k: v for k, v in values.items()}
+
+
 def config_type(method: type[Method]) -> type[Config]:
     """The config whose ``method`` group holds this method's settings."""
     return TrainConfig[method.Config]  # type: ignore[name-defined]

@@ -9,7 +9,6 @@ from statistics import median
 
 import torch
 
-from sslbench.distributed import world_size
 from sslbench.training.batches import BatchStream
 from sslbench.training.resolve import Run
 from sslbench.training.trainer import Trainer
@@ -36,7 +35,7 @@ def estimate(run: Run, trainer: Trainer) -> str:
     total = timedelta(seconds=round(seconds * plan.position(0).batches))
     lines = [
         f"Steps: {plan.steps:,} ({plan.epochs:,} epochs of {plan.steps_per_epoch:,})",
-        f"Time: about {total} at {plan.batch_size * world_size() / seconds:,.0f} images/s, "
+        f"Time: about {total} at {plan.batch_size * plan.processes / seconds:,.0f} images/s, "
         f"from {len(numbers)} batches on {trainer.device}, without each epoch's probe and save",
         f"Memory: {_peak_memory(trainer.device)}",
     ]

@@ -129,7 +129,7 @@ class Loop:
         self._monitor.show_step(self.step, latest, self._images(len(rows)) / seconds)
 
     def _images(self, batches: int) -> int:
-        return batches * self._plan.batch_size * distributed.world_size()
+        return batches * self._plan.batch_size * self._plan.processes
 
     def _record(self) -> Record:
         tally, last_batch = self._tally, self._plan.batches_of(self.step - 1)[-1]

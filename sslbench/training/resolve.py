@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,7 @@ import torch
 from sslbench import plugins
 from sslbench.console import notice
 from sslbench.data.dataset import ArrayImages, Dataset, Split
-from sslbench.data.sources import is_present, open_dataset
-from sslbench.distributed import world_size
+from sslbench.data.sources import is_present
 from sslbench.errors import UsageError
 from sslbench.locations import data_root
 from sslbench.settings import flatten, merge, validate
@@ -53,7 +52,12 @@ class Run:
 
 
 def resolve(
-    asked: dict[str, Any], out: Path | None, resume: bool, skip_corrupt: bool, device: torch.device
+    asked: dict[str, Any],
+    out: Path | None,
+    resume: bool,
+    open_data: Callable[[str], Dataset],
+    device: torch.device,
+    processes: int,
 ) -> Run:
     """Lay the settings in ``asked`` over their recipe or, to resume, over the saved ones."""
     folder = RunFolder(out or _default_folder(asked))
@@ -64,7 +68,7 @@ def resolve(
     method = plugins.load("method", reference, Method)
 
     source = str(given.get("data") or _default_data(announce=True))
-    dataset = open_dataset(source, skip_corrupt=skip_corrupt)
+    dataset = open_data(source)
     if "train" not in dataset.splits:
         raise UsageError(f"{dataset.name} has no training images. Give other --data.")
     split = dataset.splits["train"]
@@ -83,15 +87,14 @@ def resolve(
     data_id = _data_id(split)
     if saved:
         _refuse_changes(folder, _experiment(validate(type(config), before)), _experiment(config))
-        _refuse_other_conditions(folder, saved, data_id, data)
-    plan = Plan.of(config, len(split), device)
+        _refuse_other_conditions(folder, saved, data_id, data, processes)
+    plan = Plan.of(config, len(split), device, processes)
     changed = _changes_to_recipe(config, defaults)
     config = config.model_copy(update={"accumulation": plan.accumulation})
     if saved and "model" in saved:
         return Run(method, config, plan, dataset, data_id, saved["group"], folder, saved)
-    return Run(
-        method, config, plan, dataset, data_id, _group(config, changed, data_id), folder, None
-    )
+    group = _group(config, changed, data_id, processes)
+    return Run(method, config, plan, dataset, data_id, group, folder, None)
 
 
 def _method_reference(asked: dict[str, Any], before: dict[str, Any]) -> str:
@@ -144,7 +147,7 @@ def _refuse_changes(folder: RunFolder, before: dict[str, Any], now: dict[str, An
 
 
 def _refuse_other_conditions(
-    folder: RunFolder, saved: dict[str, Any], data_id: str, data: str
+    folder: RunFolder, saved: dict[str, Any], data_id: str, data: str, processes: int
 ) -> None:
     if "model" not in saved:
         return
@@ -154,10 +157,10 @@ def _refuse_other_conditions(
             f"({saved['setup']['images']:,} images from {saved['config']['data']}). Restore that, "
             f"or start a new run from these weights with --init {folder.checkpoint}."
         )
-    if (processes := saved["setup"]["processes"]) != world_size():
+    if (before := saved["setup"]["processes"]) != processes:
         raise UsageError(
-            f"Cannot resume {folder.path} on {world_size()} process(es): it was trained on "
-            f"{processes}, and each has state of its own. Launch {processes}, or start a new run "
+            f"Cannot resume {folder.path} on {processes} process(es): it was trained on "
+            f"{before}, and each has state of its own. Launch {before}, or start a new run "
             f"from these weights with --init {folder.checkpoint}."
         )
 
@@ -181,11 +184,11 @@ def _changes_to_recipe(config: Config, defaults: dict[str, Any]) -> dict[str, An
     return {k: v for k, v in config.experiment().items() if v != plain[k] and k != "seed"}
 
 
-def _group(config: Config, changed: dict[str, Any], data_id: str) -> str:
+def _group(config: Config, changed: dict[str, Any], data_id: str, processes: int) -> str:
     """Readable where it can be, and made unique by a hash of everything but the seed."""
     words = [config.method.name.rpartition(":")[2]]
     words += [f"{key.rpartition('.')[2]}={Path(str(v)).name}" for key, v in changed.items()][:3]
-    unique = _hash([_experiment(config) | {"seed": None}, data_id, world_size()])
+    unique = _hash([_experiment(config) | {"seed": None}, data_id, processes])
     return f"{' '.join(words)} #{unique[:6]}"
 
 

@@ -2,15 +2,17 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from sslbench import distributed
 from sslbench.console import notice
+from sslbench.data.sources import open_dataset
 from sslbench.errors import RunError, UsageError
 from sslbench.settings import Overrides, merge, parse_overrides, read_yaml
+from sslbench.training.config import with_method_group
 from sslbench.training.estimate import estimate
 from sslbench.training.loop import Loop
 from sslbench.training.resolve import Run, resolve
@@ -63,8 +65,10 @@ def train(
         parse_overrides(set),
         {key: value for key, value in flags.items() if value is not None},
     ]
-    asked = merge(*map(_with_method_group, layers))
-    run = resolve(asked, Path(out).expanduser() if out else None, resume, skip_corrupt, chosen)
+    asked = merge(*map(with_method_group, layers))
+    folder = Path(out).expanduser() if out else None
+    open_data = partial(open_dataset, skip_corrupt=skip_corrupt)
+    run = resolve(asked, folder, resume, open_data, chosen, distributed.world_size())
     if not (resume or dry_run):
         run.folder.refuse_if_used()
     distributed.barrier()  # Every process has looked at the folder before the first one writes.
@@ -84,12 +88,6 @@ def train(
                 _train(run, trainer, min(max_steps or run.plan.steps, run.plan.steps), resume)
     distributed.barrier()
     return run.folder.checkpoint
-
-
-def _with_method_group(values: dict[str, Any]) -> dict[str, Any]:
-    """``method: carp`` is short for ``method.name: carp``."""
-    is_name = not isinstance(values.get("method", {}), dict)
-    return {"method.name" if k == "method" and is_name else k: v for k, v in values.items()}
 
 
 def _train(run: Run, trainer: Trainer, last_step: int, resume: bool) -> None:
@@ -139,8 +137,9 @@ def _explaining_memory_errors(run: Run) -> Iterator[None]:
         if plan.batch_size < 4:
             advice = "Choose a smaller backbone.arch, smaller views or fewer prototypes"
         else:
-            total = plan.batch_size // 2 * 2 * plan.accumulation * distributed.world_size()
-            advice = f"Halve that with --set batch_size={total} --set accumulation={2 * plan.accumulation}"
+            parts = 2 * plan.accumulation
+            total = plan.batch_size // 2 * parts * plan.processes
+            advice = f"Halve that with --set batch_size={total} --set accumulation={parts}"
         raise RunError(
             f"Out of memory with {plan.batch_size} images at a time on a device. {advice}."
         ) from error

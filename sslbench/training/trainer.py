@@ -47,7 +47,7 @@ def build_method(kind: type[Method], config: Config, plan: Plan, init: str | Non
     if init:
         _initialise(backbone, init, config.backbone.arch)
     width = feature_width(backbone, [group.size for group in config.views.groups])
-    sizes = (plan.images, plan.batch_size, distributed.world_size(), plan.batches_per_epoch)
+    sizes = (plan.images, plan.batch_size, plan.processes, plan.batches_per_epoch)
     method = kind(config.method, Setup(backbone, width, *sizes))
     if not method.backbones():
         raise UsageError(

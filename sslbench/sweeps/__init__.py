@@ -1,0 +1,1 @@
+"""The ``sweep`` command: a grid of runs, trained and evaluated."""
