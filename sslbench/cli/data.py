@@ -8,13 +8,14 @@ from sslbench.cli import options
 @click.command("data")
 @click.argument("sources", metavar="[NAME|PATH]...", nargs=-1)
 @click.option("--download", is_flag=True, help="Fetch the datasets that you name, if absent.")
+@options.skip_corrupt
 @options.data_root
 @options.cache_dir
-def command(sources: tuple[str, ...], download: bool) -> None:
+def command(sources: tuple[str, ...], download: bool, skip_corrupt: bool) -> None:
     """Show which datasets are present, and fetch others.
 
     Alone, it checks every named dataset against its official counts. With a path, it shows how
-    your own folder, CSV file or array files are read.
+    your own folder, CSV file or array files are read. --skip-corrupt also tries every image.
     """
     from rich.console import Console
     from rich.table import Column, Table
@@ -33,7 +34,10 @@ def command(sources: tuple[str, ...], download: bool) -> None:
         )
     if not sources or any(map(dataset_name, sources)):
         notice(f"Data root: {data_root()} (change it with --data-root or {DATA_VARIABLE})")
-    findings = [examine(source, download=download) for source in sources or dataset_names()]
+    findings = [
+        examine(source, download=download, skip_corrupt=skip_corrupt)
+        for source in sources or dataset_names()
+    ]
     if not sources:
         table = Table("Dataset", "Status", Column("Details", overflow="fold"), box=None)
         for found in findings:

@@ -1,7 +1,7 @@
 """A user's images as NumPy arrays: one file, or a folder of shards."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -37,6 +37,10 @@ def read_arrays(name: str, files: Sequence[Path]) -> Dataset:
     for file, file_role in zip(files, roles, strict=True):
         arrays = _load(file)
         classes = _texts(arrays["classes"]) if "classes" in arrays else None
+        if twice := [label for label, count in Counter(classes).items() if count > 1]:
+            raise UsageError(
+                f"'classes' in {file} holds '{twice[0]}' twice. Give each class a name of its own."
+            )
         declared += classes or []
         for role, images_key, labels_key in _contents(file, arrays, file_role or "train"):
             pixels = _rgb(arrays[images_key], f"'{images_key}' in {file}")

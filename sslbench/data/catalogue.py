@@ -49,6 +49,16 @@ class Entry(Settings):
         """The folder that holds everything needed."""
         return next((place for place in self._places() if not self._lacking(place)), None)
 
+    def root_above(self, path: Path) -> Path | None:
+        """The data root under which ``path`` would be this dataset, or the folder around it."""
+        for folder in map(Path, self.folders):
+            for depth, part in enumerate(folder.parts):
+                if part == path.name and depth < len(path.parents):
+                    root = path.parents[depth]
+                    if not self._lacking(root / folder):
+                        return root
+        return None
+
     def why_absent(self) -> str:
         for place in self._places():
             if len(lacking := self._lacking(place)) < len(self.needs):

@@ -73,7 +73,12 @@ aircraft:
 cars:
   title: Stanford Cars
   folders: [stanford_cars]
-  needs: [cars_train|train, cars_test|test]
+  needs:
+    - cars_train|train
+    - cars_test|test
+    - devkit/cars_meta.mat|train
+    - devkit/cars_train_annos.mat|train
+    - cars_test_annos_withlabels.mat|test
   counts: {train: 8144, test: 8041}
   by_hand: >-
     Stanford no longer hosts it. Take cars_train/ and cars_test/ from Kaggle's

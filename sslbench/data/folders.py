@@ -39,6 +39,7 @@ def read_folder(folder: Path, listing: Listing, skip_corrupt: bool) -> Dataset:
             )
         parts = {"train": Part(FileImages(PathList(root, names)))}
     else:
+        _warn_of_unnamed_splits(root, groups)
         parts = {"train": class_folders(root, "", names)}
     return assemble(normalised(folder.name), parts, skip_corrupt=skip_corrupt)
 
@@ -72,6 +73,19 @@ def _holds_splits(groups: dict[str, list[str]]) -> bool:
         role == "train" and all("/" in name for name in groups[folder])
         for folder, role in roles.items()
     ) or {"train", "val"} <= set(roles.values())
+
+
+def _warn_of_unnamed_splits(root: Path, groups: dict[str, list[str]]) -> None:
+    """``seg_train/cat`` and ``seg_test/cat`` would otherwise be scored as two classes, unseen."""
+    owners: dict[str, str] = {}
+    for folder, names in groups.items():
+        for inner in dict.fromkeys(name.rpartition("/")[0].rpartition("/")[2] for name in names):
+            if inner and (other := owners.setdefault(inner, folder)) != folder:
+                warn(
+                    f"{other} and {folder} in {root} are read as classes, though each has a folder "
+                    f"{inner}. For splits, use the layout train/CLASS and val/CLASS."
+                )
+                return
 
 
 def _split_folders(root: Path, groups: dict[str, list[str]]) -> dict[Role, Part]:

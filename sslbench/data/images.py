@@ -45,6 +45,10 @@ class FileImages(Images):
         """The indices of the images that decode. The others are named in a warning."""
         topic = f"decodes {self.decoding.value} {Image.__version__}"
         decodes = remembered(topic, self.paths, self._decodes, 1, "Checking images")[:, 0] == 1
+        # A failure is never taken from memory: it may have been the disk's or the network's.
+        decodes[~decodes] = [
+            self._decodes(p) == b"\1" for p in self.paths[np.flatnonzero(~decodes)]
+        ]
         corrupt = np.flatnonzero(~decodes)
         if not decodes.any():
             raise UsageError(

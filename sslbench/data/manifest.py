@@ -40,6 +40,7 @@ def read_manifest(file: Path, skip_corrupt: bool) -> Dataset:
     """Paths start at the file's folder. Only the column ``path`` is required."""
     rows: dict[Role, list[_Row]] = defaultdict(list)
     first_line: dict[str, int] = {}
+    folder = str(file.parent)
     for row in _rows(file):
         where = f"{file}, line {row.line}"
         if not row.path:
@@ -47,14 +48,15 @@ def read_manifest(file: Path, skip_corrupt: bool) -> Dataset:
         role = "train" if row.split is None else ROLES.get(row.split.lower())
         if role is None:
             raise UsageError(f"{where}: the split is '{row.split}'. Write train, val or test.")
-        path = _existing(str(file.parent), row.path)
+        path = _existing(folder, row.path)
         if path is None and not skip_corrupt:
             raise UsageError(
                 f"{where}: there is no file {file.parent / row.path}. "
-                "Paths are absolute, or start at the folder of the CSV file."
+                "Paths are absolute or start at the folder of the CSV file, and letter case counts."
             )
         path = path or row.path
-        if (earlier := first_line.setdefault(path, row.line)) != row.line:
+        place = os.path.normpath(os.path.join(folder, path))  # noqa: PTH118
+        if (earlier := first_line.setdefault(place, row.line)) != row.line:
             raise UsageError(f"{where}: {path} is also on line {earlier}. List each image once.")
         rows[role].append(row._replace(path=path))
     if not rows:

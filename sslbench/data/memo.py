@@ -1,4 +1,4 @@
-"""Facts about files, remembered for as long as a file's path, size and times stay the same.
+"""Facts about files, remembered while a file's path, inode, size and times stay the same.
 
 The files of one root share a table sorted by a hash of the path, so that a million look-ups are
 one vectorised search. A table that is damaged or cannot be written only costs time.
@@ -25,7 +25,8 @@ from sslbench.locations import cache_root
 # File systems keep time in steps of up to 2 s. A younger file could change again unnoticed.
 SETTLED_NS = 2_000_000_000
 
-_STAMP = np.dtype([("path", "<i8"), ("size", "<i8"), ("modified", "<i8"), ("changed", "<i8")])
+# Swapping two folders or links changes none of their files' times. The inode tells them apart.
+_STAMP = np.dtype([(field, "<i8") for field in ("path", "inode", "size", "modified", "changed")])
 _FILES_PER_TASK = 64
 _SECONDS_BETWEEN_SAVES = 60
 
@@ -37,7 +38,7 @@ def remembered(
     topic: str, paths: PathList, find: Callable[[Path], bytes], width: int, activity: str
 ) -> NDArray[np.uint8]:
     """``find(path)`` for each file, as (N, width). Only new and changed files are read."""
-    root = hashlib.sha256(topic.encode() + os.fsencode(paths.root)).hexdigest()[:32]
+    root = hashlib.sha256(os.fsencode(f"{topic} {_STAMP.names} {paths.root}")).hexdigest()[:32]
     store = cache_root() / "fingerprints" / f"{root}.npz"
     settled_before = time.time_ns() - SETTLED_NS
     stamps = np.fromiter(_stamps(paths), _STAMP, len(paths))
@@ -73,15 +74,15 @@ def remembered(
     return facts
 
 
-def _stamps(paths: PathList) -> Iterator[tuple[int, int, int, int]]:
+def _stamps(paths: PathList) -> Iterator[tuple[int, ...]]:
     for path in paths.encoded():
         key = int.from_bytes(hashlib.blake2s(path, digest_size=8).digest(), signed=True)
         try:
             status = os.stat(path)  # noqa: PTH116
         except OSError:
-            yield key, -1, 0, 0  # Never remembered; reading the file will tell what is wrong.
+            yield key, 0, -1, 0, 0  # Never remembered; reading the file will tell what is wrong.
         else:
-            yield key, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+            yield key, status.st_ino % 2**63, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _look_up(table: Table, stamps: NDArray[np.void]) -> tuple[NDArray[np.uint8], NDArray[np.bool_]]:

@@ -18,11 +18,11 @@ class Finding:
     detail: str
 
 
-def examine(source: str, *, download: bool) -> Finding:
+def examine(source: str, *, download: bool, skip_corrupt: bool) -> Finding:
     """A fault in a named dataset is a finding. One in the user's own files is raised."""
     name = dataset_name(source)
     try:
-        dataset = open_dataset(source, download=download)
+        dataset = open_dataset(source, download=download, skip_corrupt=skip_corrupt)
     except (UsageError, RunError) as error:
         if name is None:
             raise
@@ -41,6 +41,8 @@ def _counts(dataset: Dataset) -> str:
         parts.append(f"{key} {len(split):,}{short}")
     if "train" in dataset.splits:
         parts.append(f"{len(dataset.classes):,} classes" if dataset.classes else "no labels")
+    if dataset.skipped_images:
+        parts.append(f"{dataset.skipped_images:,} unreadable left out")
     if entry and official.keys() - dataset.splits.keys():
         files = " and ".join(extra.file_name for extra in entry.extras)
         parts.append(f"--download adds {files}")

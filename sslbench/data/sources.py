@@ -105,6 +105,12 @@ def _open_path(source: str | Path, skip_corrupt: bool) -> Dataset:
             f"{source} is no dataset. Give a folder of images, a .csv file or an .npz file; "
             "unpack an archive, and save a spreadsheet as CSV."
         )
+    for entry in catalogue().values():
+        if root := entry.root_above(path):
+            warn(
+                f"{source} is read as your own files, but looks like {entry.title}. For the "
+                f"official splits and labels, give the name {entry.name} with --data-root {root}"
+            )
     listing = list_files(path)
     shards = [n for n in listing.others if "/" not in n and n.lower().endswith(arrays.SUFFIXES)]
     has_splits = any(map(arrays.role_of, shards))

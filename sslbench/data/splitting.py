@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from sslbench.console import notice
+from sslbench.console import notice, warn
 from sslbench.data.dataset import Dataset, Images, Split
 from sslbench.data.images import FileImages
 from sslbench.errors import UsageError
@@ -64,6 +64,7 @@ def assemble(
 
     present = set(used[0].labels)
     classes = [label for label in class_order or sorted(present) if label in present]
+    _warn_of_lookalikes(name, classes)
     train, *held_out = (numbered(name, part, classes) for part in used)
     if held_out:
         splits = {"train": train, "test": held_out[0]}
@@ -109,6 +110,14 @@ def stratified_split(whole: Split) -> dict[str, Split]:
     is_test = rank_in_class < quotas[whole.labels[order]]
     rows = {"train": order[~is_test], "test": order[is_test]}
     return {name: whole.select(np.sort(chosen)) for name, chosen in rows.items() if len(chosen)}
+
+
+def _warn_of_lookalikes(name: str, classes: Sequence[str]) -> None:
+    spellings: dict[str, str] = {}
+    for label in classes:
+        if (other := spellings.setdefault(" ".join(label.casefold().split()), label)) != label:
+            warn(f"'{other}' and '{label}' are two classes of {name}. If not, spell them alike.")
+            return
 
 
 def _used_parts(name: str, parts: Mapping[Role, Part]) -> list[Part]:

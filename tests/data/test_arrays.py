@@ -67,6 +67,7 @@ def test_the_usual_forms_of_pixels(stored, expected):
         ({"images": PIXELS, "labels": np.eye(10)}, "one class for each"),
         ({"images": PIXELS, "labels": [0.5] * 10}, "whole numbers"),
         ({"images": PIXELS, "labels": [-1] * 10, "classes": ["a"]}, "holds -1"),
+        ({"images": PIXELS, "labels": [0, 1] * 5, "classes": ["crane"] * 2}, "'crane' twice"),
         ({"images": PIXELS, "labels": np.array([{}] * 10)}, "Python objects"),
     ],
 )

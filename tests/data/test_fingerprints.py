@@ -4,6 +4,7 @@ import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -105,3 +106,42 @@ def test_a_path_list_behaves_as_a_list(names, data):
     chosen = pickle.loads(pickle.dumps(paths[np.array(rows, np.int64)]))
     assert list(paths) == [Path("/images", name) for name in names]
     assert list(chosen.encoded()) == [os.fsencode(Path("/images", names[row])) for row in rows]
+
+
+def test_swapped_folders_are_seen_though_their_files_have_one_size_and_time(
+    folder, hashed, monkeypatch
+):
+    (folder / "train/b/3.png").unlink()
+    (folder / "train/a/2.png").rename(folder / "train/b/1.png")
+    stat = os.stat
+
+    def in_one_instant(path, **options):
+        status = stat(path, **options)
+        if type(path) is not bytes:
+            return status
+        return SimpleNamespace(st_ino=status.st_ino, st_size=1, st_mtime_ns=1, st_ctime_ns=1)
+
+    monkeypatch.setattr(os, "stat", in_one_instant)
+    before = fingerprint(folder)
+    for old, new in ("ac", "ba", "cb"):
+        (folder / "train" / old).rename(folder / "train" / new)
+    assert fingerprint(folder) != before
+
+
+def test_an_image_that_failed_once_is_tried_again(folder, hashed, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(images.FileImages, "_decodes", lambda _, p: bytes([p.name != "2.png"]))
+        assert open_dataset(folder, skip_corrupt=True).skipped_images == 1
+    assert open_dataset(folder, skip_corrupt=True).skipped_images == 0
+
+
+def test_one_pixel_or_label_of_an_array_file_counts():
+    def saved(pixels, labels):
+        np.savez("set", x_train=pixels, y_train=labels, x_test=pixels, y_test=labels)
+        return fingerprint("set.npz")
+
+    pixels = np.zeros((3, 2, 2, 3), np.uint8)
+    before = saved(pixels, [0, 0, 1])
+    assert saved(pixels, [0, 0, 1]) == before != saved(pixels, [0, 1, 1])
+    pixels[2, 1, 1, 2] = 1
+    assert saved(pixels, [0, 0, 1]) != before

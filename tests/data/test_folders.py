@@ -140,3 +140,19 @@ def test_the_flower_photos(flowers):
     assert np.bincount(dataset.splits["train"].labels).tolist() == [60] * 10
     assert np.bincount(dataset.splits["test"].labels).tolist() == [20] * 10
     assert min(dataset.splits["test"].images.load(199).size) in (499, 500)
+
+
+@pytest.mark.parametrize(
+    ("files", "warning"),
+    [
+        (["seg_train/cat/1.jpg", "seg_test/cat/2.jpg"], "seg_test and seg_train in"),
+        (["seg_train/seg_train/cat/1.jpg", "seg_test/seg_test/cat/2.jpg"], "a folder cat"),
+        (["cat/train/1.jpg", "dog/train/2.jpg"], "use the layout train/CLASS"),
+        (["cat/1.jpg", "cat /2.jpg"], "'cat' and 'cat ' are two classes"),
+        (["cat/tom/1.jpg", "dog/rex/2.jpg", "dog/3.jpg", "cat/4.jpg"], None),
+    ],
+)
+def test_classes_that_were_hardly_meant_are_pointed_out(paint, tmp_path, capsys, files, warning):
+    open_dataset(paint(tmp_path, *files))
+    told = capsys.readouterr().err
+    assert warning in told if warning else "Warning" not in told

@@ -62,6 +62,7 @@ def test_label_and_split_are_optional(read):
         ("path,label,Label\n", "two columns named label"),
         (PLAIN + "im/3.jpg,NA,train", r"line 5: there is no file .*3\.jpg"),
         (PLAIN + "im/1.jpg,NA,val", "line 5: im/1.jpg is also on line 2"),
+        (PLAIN + "../set/im//1.jpg,NA,val", "line 5: .* is also on line 2"),
         (PLAIN + ",NA,val", "line 5: the path is empty"),
         (PLAIN.replace("val", "dev"), "line 4: the split is 'dev'"),
         (PLAIN.replace("NA", ""), "line 3: the label is empty"),
@@ -69,7 +70,7 @@ def test_label_and_split_are_optional(read):
         (PLAIN.replace("NA", '"NA'), "close every quote"),
         (PLAIN.replace("café,val", "tea,val"), "no training images of 'tea'"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_fault_is_told_with_its_line(read, content, message):
     with pytest.raises(UsageError, match=message):
@@ -78,3 +79,8 @@ def test_a_fault_is_told_with_its_line(read, content, message):
 
 def test_a_missing_file_can_be_skipped(read):
     assert read(PLAIN + "im/3.jpg,NA,train", skip_corrupt=True).skipped_images == 1
+
+
+def test_labels_that_differ_only_in_case_are_pointed_out(read, capsys):
+    assert read(PLAIN.replace("NA", "Café")).classes == ("Café", "café")
+    assert "'Café' and 'café' are two classes" in capsys.readouterr().err

@@ -51,6 +51,13 @@ def test_every_dataset_has_a_reader():
     assert list(READERS) == list(catalogue())
 
 
+def test_each_checksum_is_the_one_that_torchvision_records():
+    source = "".join(file.read_text() for file in Path(datasets.__file__).parent.glob("*.py"))
+    checksums = [file.md5 for entry in catalogue().values() for file in entry.downloads if file.md5]
+    assert len(set(checksums)) == len(checksums) > 0
+    assert [md5 for md5 in checksums if md5 not in source] == []
+
+
 @pytest.mark.parametrize("protocol", [2, 4, 5])
 @pytest.mark.parametrize("kind", [datasets.CIFAR10, datasets.CIFAR100])
 def test_cifar(root, monkeypatch, kind, protocol):
@@ -299,7 +306,7 @@ def test_imagenet_with_a_flat_val(root, paint, listing, labels):
         if labels == "devkit":
             shutil.move(devkit, home)
         else:
-            shutil.make_archive(home / devkit, "gztar", base_dir=devkit)
+            shutil.make_archive(str(home / devkit), "gztar", base_dir=devkit)
     assert listing(open_dataset("imagenet"), "test") == [(FLAT_VAL[0], "n02"), (FLAT_VAL[1], "n01")]
 
 

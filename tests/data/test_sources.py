@@ -74,3 +74,28 @@ def test_the_command_tells_what_is_lacking_and_where_it_goes(cli, root, paint):
 def test_the_command_shows_how_a_folder_is_read(cli, paint, tmp_path):
     paint(tmp_path / "[red]mine", "train/a/1.jpg", "train/b/2.jpg", "val/a/3.jpg")
     assert cli("data", "[red]mine").stdout == "[red]mine (ready): train 2, test 1, 2 classes\n"
+
+
+def test_the_command_can_try_every_image(cli, paint, tmp_path):
+    paint(tmp_path / "mine", "1.jpg")
+    (tmp_path / "mine/2.jpg").write_text("text")
+    result = cli("data", "mine", "--skip-corrupt")
+    assert result.stdout == "mine (ready): train 1, no labels, 1 unreadable left out\n"
+    assert "2.jpg" in result.stderr
+
+
+@pytest.mark.parametrize("path", ["VOCdevkit", "VOCdevkit/VOC2007"])
+def test_a_path_to_a_named_dataset_is_pointed_out(paint, tmp_path, capsys, path):
+    home = paint(tmp_path / "VOCdevkit/VOC2007", "JPEGImages/1.jpg")
+    open_dataset(path)
+    assert "looks like" not in capsys.readouterr().err
+    paint(home, *(f"ImageSets/Main/aeroplane_{split}.txt" for split in ("trainval", "test")))
+    open_dataset(path)
+    assert f"the name voc07 with --data-root {tmp_path}\n" in capsys.readouterr().err
+
+
+def test_cars_without_their_labels_tell_where_those_are(cli, root, paint):
+    paint(root / "stanford_cars", "cars_train/1.jpg", "cars_test/1.jpg")
+    told = cli("data", "cars").stdout
+    assert "lacks devkit/cars_meta.mat" in told
+    assert "no longer hosts" in told
