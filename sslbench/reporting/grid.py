@@ -8,6 +8,7 @@ from string import ascii_lowercase
 
 from sslbench.reporting.table import Cell, Column, Row, Table
 
+ABSENT = "-"
 _MARKS = {"best": "*", "tied": "=", "untested": "?"}
 _LEGEND = {
     "*": "* highest",
@@ -107,7 +108,9 @@ def lay_out(table: Table) -> Grid:
         "Published, not measured here": published,
     }
     grid.sections = [Section("", measured)]
-    grid.sections += [Section(title, kept) for title, s in sections.items() if (kept := filled(s))]
+    for title, lines in sections.items():
+        if filled := [line for line in lines if any(e.value is not None for e in line.entries)]:
+            grid.sections.append(Section(title, filled))
     _prepend(grid, "mean rank", [row.mean_rank for row in table.rows])
     _prepend(grid, "average", [row.average for row in table.rows])
     grid.notes = _legend(grid, table)
@@ -116,19 +119,15 @@ def lay_out(table: Table) -> Grid:
     return grid
 
 
-def filled(lines: list[Line]) -> list[Line]:
-    return [line for line in lines if any(entry.value is not None for entry in line.entries)]
-
-
 def _scores(row: Row, table: Table, footnotes: _Footnotes) -> Line:
     notes = footnotes.of_cells(row)
     of_row = _shared(notes.values())
     name = f"{row.name} ({len(row.runs)} seeds)" if row.runs else row.name
-    line = Line(Entry(name, letters=footnotes.refer(of_row)), [])
+    line = Line(Entry(name, letters=footnotes.refer(row.caveats + of_row)), [])
     for column in table.shown:
         if (cell := row.cells.get(column)) is None:
             score = row.unfinished(column.protocol)
-            line.entries.append(Entry(score.status if score else "-"))
+            line.entries.append(Entry(score.status if score else ABSENT))
             continue
         text = number(cell.metric.value, column.unit)
         text += "" if cell.spread is None else f"±{cell.spread:.1f}"
@@ -139,13 +138,11 @@ def _scores(row: Row, table: Table, footnotes: _Footnotes) -> Line:
 
 
 def _lines(rows: list[Row], table: Table, entry: Callable[[Cell], Entry | None]) -> list[Line]:
-    return [
-        Line(
-            Entry(row.name),
-            [(entry(row.cells[c]) if c in row.cells else None) or Entry("-") for c in table.shown],
-        )
-        for row in rows
-    ]
+    lines = []
+    for row in rows:
+        entries = [entry(row.cells[c]) if c in row.cells else None for c in table.shown]
+        lines.append(Line(Entry(row.name), [found or Entry(ABSENT) for found in entries]))
+    return lines
 
 
 def _difference(cell: Cell) -> Entry | None:
@@ -164,7 +161,7 @@ def _gap(cell: Cell) -> Entry | None:
 
 
 def _margins(table: Table) -> Line:
-    line = Line(Entry("median 95% interval"), [])
+    line = Line(Entry("median 95% CI"), [])
     for column in table.shown:
         metrics = [row.cells[column].metric for row in table.rows if column in row.cells]
         halves = [(m.high - m.low) / 2 for m in metrics if m.low is not None and m.high is not None]
@@ -192,9 +189,9 @@ def _legend(grid: Grid, table: Table) -> list[str]:
         notes.append("A difference marked ! is significant (paired test, 5%, Holm-corrected).")
     if any(row.runs for row in table.rows):
         notes.append(
-            "Groups of seeds show mean ± standard deviation. Intervals and tests cover the test "
-            "sample, and training seeds only for groups."
+            "Groups of seeds show mean ± standard deviation. Intervals (CI) and tests cover the "
+            "test sample, and training seeds only for groups."
         )
     else:
-        notes.append("Intervals and tests cover the test sample, not training seeds.")
+        notes.append("Intervals (CI) and tests cover the test sample, not training seeds.")
     return notes

@@ -28,7 +28,7 @@ def find_files(files: Files) -> list[Path]:
 def _expand(path: Path) -> list[Path]:
     if path.is_dir():
         # Hidden files include the ._NAME.json that macOS leaves in archives.
-        inside = sorted(file for file in path.glob("[!.]*.json") if file.is_file())
+        inside = sorted(file for file in path.glob("[!.]*.[jJ][sS][oO][nN]") if file.is_file())
         if not inside:
             raise UsageError(f"The folder {path} holds no .json files. Name one with results.")
         return inside
@@ -46,9 +46,9 @@ def read_results(paths: list[Path]) -> tuple[dict[str, Result], list[str]]:
     names = [one_line(result.model.name) for result in results]
     models, stems = Counter(names), Counter(zip(names, (p.stem for p in paths), strict=True))
     named: dict[str, Result] = {}
-    for name, path, result in zip(names, paths, results, strict=True):
+    for name, path, short, result in zip(names, paths, _short_paths(paths), results, strict=True):
         if models[name] > 1:
-            place = path.stem if stems[name, path.stem] == 1 else _short_path(path, paths)
+            place = path.stem if stems[name, path.stem] == 1 else short
             name = f"{name} ({one_line(place)})"
         named[unused_name(name, named)] = result
     notes = [
@@ -59,11 +59,11 @@ def read_results(paths: list[Path]) -> tuple[dict[str, Result], list[str]]:
     return named, notes
 
 
-def _short_path(path: Path, others: list[Path]) -> str:
+def _short_paths(paths: list[Path]) -> list[str]:
     """Without the folders that all share, so that no report shows one machine's paths."""
-    levels = zip(*(other.resolve().parts for other in others), strict=False)
-    shared = list(takewhile(lambda names: len(set(names)) == 1, levels))
-    return "/".join(path.resolve().parts[len(shared) :])
+    parts = [path.resolve().parts for path in paths]
+    shared = list(takewhile(lambda names: len(set(names)) == 1, zip(*parts, strict=False)))
+    return ["/".join(names[len(shared) :]) for names in parts]
 
 
 def unused_name(name: str, taken: Container[str]) -> str:

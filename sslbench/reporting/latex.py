@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from sslbench.reporting.escaping import latex_text
 from sslbench.reporting.grid import Entry, Grid, Section, lay_out
-from sslbench.reporting.panels import spanning_headings, split
+from sslbench.reporting.panels import Spacing, spanning_headings, split
 from sslbench.reporting.table import Table
 
 # In characters and lines of \footnotesize, on the page of the article class.
@@ -24,7 +24,7 @@ _START = r"""% Compiles as it is. In a paper that loads booktabs, \input it or c
 def to_latex(table: Table) -> str:
     grid = lay_out(table)
     longest = max(len(line.name.text) for section in grid.sections for line in section.lines)
-    panels = split(grid, _PAGE_WIDTH - min(longest, _NAME_WIDTH))
+    panels = split(grid, _PAGE_WIDTH - min(longest, _NAME_WIDTH), Spacing())
     tables = [_table(page) for panel in panels for page in _pages(panel)]
     notes = [rf"{latex_text(note)}\par" for note in grid.notes]
     small_print = [r"{\footnotesize\raggedright", *notes, "}"]

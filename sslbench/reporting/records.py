@@ -48,7 +48,7 @@ def _record(row: Row, column: Column, cell: Cell) -> dict[str, Any]:
         "spread": cell.spread,
         "gap": cell.gap,
         "source": cell.source,
-        "notes": column.protocol.notes + cell.notes,
+        "notes": row.caveats + column.protocol.notes + cell.notes,
     }
 
 
@@ -89,7 +89,8 @@ def _notes(row: Row, columns: list[Column]) -> str:
             notes = [f"{score.status.capitalize()}: {score.reason}"] if score else []
         for note in notes:
             places.setdefault(note, {})[f"{protocol.benchmark} {protocol.data_label}"] = None
-    return " ".join(f"[{', '.join(where)}] {note}" for note, where in places.items())
+    placed = [f"[{', '.join(where)}] {note}" for note, where in places.items()]
+    return " ".join(row.caveats + placed)
 
 
 def _for_spreadsheet(value: Any) -> Any:

@@ -1,11 +1,14 @@
 """The result file: one model and its scores."""
 
-from typing import Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, model_validator
 
 SCHEMA = 1
 RESAMPLES = 200
+
+# Bounded, so that no variance or axis overflows.
+Number = Annotated[float, Field(gt=-1e100, lt=1e100)]
 
 
 class _Record(BaseModel):
@@ -13,6 +16,15 @@ class _Record(BaseModel):
     model_config = ConfigDict(
         extra="allow", allow_inf_nan=False, validate_by_name=True, serialize_by_alias=True
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_respelt_keys(cls, content: Any) -> Any:
+        """As an unknown field, "Status" would be kept, and silently not read."""
+        for key in content if isinstance(content, dict) else ():
+            if (name := key.strip().lower()) != key and name in {"schema", *cls.model_fields}:
+                raise ValueError(f'the key "{key}" must be written "{name}"')
+        return content
 
 
 class Metric(_Record):
@@ -27,12 +39,12 @@ class Metric(_Record):
         runs: the value in each fit or draw, for a score that is the mean of several.
     """
 
-    value: float
+    value: Number
     unit: str = "%"
-    low: float | None = None
-    high: float | None = None
-    resamples: list[float] | None = None
-    runs: list[float] | None = None
+    low: Number | None = None
+    high: Number | None = None
+    resamples: list[Number] | None = None
+    runs: list[Number] | None = None
 
 
 class Score(_Record):
@@ -87,7 +99,7 @@ class Model(_Record):
     group: str | None = None
     seed: int | None = None
     step: int | None = None
-    history: list[dict[str, float | None]] | None = None
+    history: list[dict[str, Number | None]] | None = None
 
 
 class Result(_Record):

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from sslbench.files import make_folder, read_text, write_text
 from sslbench.reporting.schema import SCHEMA, Model, Result, Score
 
 _LARGEST_FILE = 64 * 2**20
+_MEND = "Mend it, or evaluate again."
 # JSON strings hold no raw newline, so this cannot match inside one.
 _NUMBER_LIST = re.compile(r"\[\n[-+\d.e,\s]+\]")
 
@@ -21,43 +23,64 @@ def read_result(path: str | Path) -> Result:
     """The result in a file, or a UsageError that names the file and what is wrong with it."""
     path = Path(path)
     content = _read_json(path)
-    if not (isinstance(content, dict) and type(content.get("schema")) is int):
-        raise _foreign(path, 'it has no "schema" number')
-    if content["schema"] > SCHEMA and "model" in content:
-        raise UsageError(
-            f"{path} has schema {content['schema']}, and this sslbench reads up to {SCHEMA}. "
-            "Upgrade sslbench."
-        )
-    for key in ("model", "scores"):
-        if key not in content:
-            raise _foreign(path, f'it has no "{key}"')
+    _check_kind(path, content)
     try:
         return Result.model_validate(content)
     except ValidationError as error:
         problem = error.errors()[0]
         place = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in problem["loc"])
+        reason = problem["msg"].removeprefix("Value error, ")
         raise UsageError(
-            f"{path} is damaged at {place[1:]}: {problem['msg']}. Mend it, or evaluate again."
+            f"{path} is damaged at {place[1:] or 'its top'}: {reason}. {_MEND}"
         ) from error
 
 
+def _check_kind(path: Path, content: Any) -> None:
+    if not isinstance(content, dict):
+        is_list = isinstance(content, list)
+        raise _foreign(path, "it is a list, as compare writes" if is_list else "it is one value")
+    # A key in the wrong case is left for the validation to name.
+    fields = {key.strip().lower(): value for key, value in content.items()}
+    schema = fields.get("schema", 0)
+    if type(schema) not in (int, float) or not schema >= 1:
+        raise _foreign(path, 'it has no "schema" number')
+    if schema > SCHEMA:
+        raise UsageError(
+            f"{path} has schema {schema}, and this sslbench reads up to {SCHEMA}. Upgrade sslbench."
+        )
+    for key in ("model", "scores"):
+        if key not in fields:
+            raise _foreign(path, f'it has no "{key}"')
+
+
 def _read_json(path: Path) -> Any:
-    if path.suffix in (".pth", ".pt", ".ckpt", ".safetensors", ".npz"):
+    if path.suffix.lower() in (".pth", ".pt", ".ckpt", ".safetensors", ".npz"):
         raise _foreign(path, "it holds weights or features")
+    if path.suffix.lower() in (".csv", ".tsv", ".xlsx"):
+        raise _foreign(path, "it is a spreadsheet, and results are JSON")
     if path.is_file() and path.stat().st_size > _LARGEST_FILE:
         raise _foreign(path, f"it is larger than {_LARGEST_FILE // 2**20} MiB")
     text = read_text(path)
     if not text.strip():
         raise _foreign(path, "it is empty")
     try:
-        return json.loads(text)
+        return json.loads(text, object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
+        reason = error.msg.removesuffix(" at")
         raise UsageError(
-            f"{path}, line {error.lineno}: not valid JSON ({error.msg.removesuffix(' at')}). "
-            "Mend it, or evaluate again."
+            f"{path}, line {error.lineno}: not valid JSON ({reason}). {_MEND}"
         ) from error
+    except KeyError as error:
+        raise UsageError(f"{path} has the key {error} twice in one object. {_MEND}") from error
     except (RecursionError, ValueError) as error:
         raise _foreign(path, "its JSON is too deep or holds too long a number") from error
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    content = dict(pairs)
+    if len(content) < len(pairs):
+        raise KeyError(Counter(key for key, _ in pairs).most_common(1)[0][0])
+    return content
 
 
 def _foreign(path: Path, cause: str) -> UsageError:

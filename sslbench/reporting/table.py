@@ -105,6 +105,12 @@ class Row:
     average: float | None = None
     mean_rank: float | None = None
 
+    @property
+    def caveats(self) -> list[str]:
+        """The footnotes of the model itself, whatever the benchmark."""
+        caveats = dict.fromkeys(result.model.caveat for result in self.results.values())
+        return [f"Caveat: {caveat.rstrip('.')}." for caveat in caveats if caveat]
+
     def unfinished(self, protocol: Protocol) -> Score | None:
         """The skipped or failed score, if any, that explains an empty cell."""
         for result in self.results.values():

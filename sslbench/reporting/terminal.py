@@ -5,31 +5,35 @@ from rich.console import Console
 from rich.text import Text
 
 from sslbench.reporting.escaping import one_line
-from sslbench.reporting.grid import Grid, Line, lay_out
+from sslbench.reporting.grid import Grid, lay_out
 from sslbench.reporting.panels import (
-    GAP,
+    Spacing,
     column_widths,
     entry_widths,
+    folded,
+    head_and_tail,
+    labelled,
     spanning_headings,
     split,
-    suffix,
     width_of,
 )
 from sslbench.reporting.table import Table
 
 _NARROWEST = 40
 _NAMES_SHARE = 0.45
+_ROOMY_TO_TIGHT = (Spacing(), Spacing(folds=True), Spacing(gap=1, folds=True))
 
 
 def to_terminal(table: Table, width: int) -> Text:
     """Lines no wider than ``width``. No name is cut: a long one stands above its numbers."""
     width = max(width, _NARROWEST)
     grid = lay_out(table)
-    names = [width_of(_name(line)) for section in grid.sections for line in section.lines]
+    lines = [Text(part, "bold") for part in chop_cells(_take_out_dataset(grid), width) if part]
+    names = [width_of(labelled(line.name)) for section in grid.sections for line in section.lines]
     name_width = max((size for size in names if size <= _NAMES_SHARE * width), default=0)
-    lines = []
-    for panel in split(grid, width - name_width):
-        lines += [*_panel(panel, name_width, width), Text()]
+    panels, spacing = _layout(grid, width - name_width)
+    for panel in panels:
+        lines += [*_panel(panel, spacing, name_width, width), Text()]
     console = Console(width=width)
     for note in grid.notes:
         lines += Text(one_line(note)).wrap(console, width)
@@ -38,50 +42,62 @@ def to_terminal(table: Table, width: int) -> Text:
     return Text("\n").join(lines).append("\n")
 
 
-def _name(line: Line) -> str:
-    return one_line(line.name.text + suffix(line.name))
+def _take_out_dataset(grid: Grid) -> str:
+    """A dataset that all columns share becomes the title, where it widens none of them."""
+    datasets = {heading.dataset for heading in grid.headings} - {""}
+    if len(datasets) != 1:
+        return ""
+    for heading in grid.headings:
+        heading.dataset = ""
+    return f"Scores on {one_line(datasets.pop())}"
 
 
-def _panel(grid: Grid, name_width: int, width: int) -> list[Text]:
-    widths = [min(size, width - name_width - GAP) for size in column_widths(grid)]
-    metrics = [
-        (heading.metric.text + suffix(heading.metric), range(column, column + 1))
-        for column, heading in enumerate(grid.headings)
-    ]
+def _layout(grid: Grid, room: int) -> tuple[list[Grid], Spacing]:
+    """Crowding is worth it only to keep the table in one piece."""
+    for spacing in _ROOMY_TO_TIGHT:
+        if sum(width + spacing.gap for width in column_widths(grid, spacing)) <= room:
+            return [grid], spacing
+    return split(grid, room, Spacing()), Spacing()
+
+
+def _panel(grid: Grid, spacing: Spacing, name_width: int, width: int) -> list[Text]:
+    widths = [min(size, width - name_width - spacing.gap) for size in column_widths(grid, spacing)]
+    metrics = [(labelled(h.metric), range(i, i + 1)) for i, h in enumerate(grid.headings)]
     lines = []
     for labels, style in zip([*spanning_headings(grid), metrics], ["bold", "", ""], strict=True):
-        lines += _heading(labels, widths, name_width, style)
-    rule = Text("-" * (name_width + sum(size + GAP for size in widths)), "dim")
-    rooms = [entry_widths(grid, column) for column in range(len(widths))]
+        rooms = [(label, spacing.span_width(widths, columns)) for label, columns in labels]
+        lines += [Text(" " * name_width + text, style) for text in _heading(rooms, spacing.gap)]
+    rule = Text("-" * (name_width + sum(size + spacing.gap for size in widths)), "dim")
+    head_widths = [entry_widths(grid, column)[0] for column in range(len(widths))]
     for section in grid.sections:
         lines.append(rule)
         lines += [Text(part, "italic") for part in chop_cells(section.title, width) if part]
         for line in section.lines:
-            name = _name(line)
+            name = labelled(line.name)
             if width_of(name) > name_width:
                 lines += map(Text, chop_cells(name, width))
                 name = ""
             text = Text(_padded(name, name_width))
-            for entry, size, (room, _) in zip(line.entries, widths, rooms, strict=True):
-                shown = (entry.text.rjust(room) + suffix(entry)).ljust(size)
-                text.append(" " * GAP).append(shown, "bold" if entry.is_bold else "")
+            for entry, size, head_width in zip(line.entries, widths, head_widths, strict=True):
+                head, tail = head_and_tail(entry)
+                shown = (head.rjust(head_width) + tail).ljust(size)
+                text.append(" " * spacing.gap).append(shown, "bold" if entry.is_bold else "")
             lines.append(text)
     return lines
 
 
-def _heading(
-    labels: list[tuple[str, range]], widths: list[int], indent: int, style: str
-) -> list[Text]:
-    """One line, or more where a label is wider than the terminal leaves room for."""
-    rooms = [sum(widths[column] + GAP for column in columns) - GAP for _, columns in labels]
-    parts = [
-        chop_cells(one_line(label), room) for (label, _), room in zip(labels, rooms, strict=True)
+def _heading(rooms: list[tuple[str, int]], gap: int) -> list[str]:
+    """One line of labels, or more where one is wider than its room."""
+    stacks = [(_stacked(one_line(label), room), room) for label, room in rooms]
+    return [
+        "".join(" " * gap + _padded("".join(parts[i : i + 1]), room) for parts, room in stacks)
+        for i in range(max(len(parts) for parts, _ in stacks))
     ]
-    lines = [Text(" " * indent, style) for _ in range(max(map(len, parts)))]
-    for depth, line in enumerate(lines):
-        for part, room in zip(parts, rooms, strict=True):
-            line.append(" " * GAP + _padded(part[depth] if depth < len(part) else "", room))
-    return lines
+
+
+def _stacked(label: str, room: int) -> list[str]:
+    parts = [label] if width_of(label) <= room else folded(label)
+    return [piece for part in parts for piece in chop_cells(part, room) if piece]
 
 
 def _padded(text: str, width: int) -> str:
