@@ -26,6 +26,8 @@ _HOMES = {
     "evaluate": "evaluation.run",
     "compare": "reporting.compare",
     "load_encoder": "encoders.loading",
+    "inspect": "encoders.inspection",
+    "export": "encoders.export",
 }
 
 __all__ = list(_HOMES)
