@@ -1,0 +1,175 @@
+"""What the heads stand on: a frozen encoder, its cached features, or one that is fine-tuned."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
+
+import torch
+from torch import Tensor, nn
+
+from sslbench import distributed
+from sslbench.devices import autocast, send
+from sslbench.encoders.cache import Features
+from sslbench.encoders.encoder import Encoder
+from sslbench.encoders.extraction import Extractor
+from sslbench.encoders.inference import ExtractionSettings, _exact_float32, _fastest
+from sslbench.encoders.requests import Request
+from sslbench.transfer.job import Job, Rows, own_share
+from sslbench.transfer.memory import require_memory
+from sslbench.transfer.settings import FrozenSettings, TrainingSettings
+from sslbench.transfer.views import TrainViews, view_side
+
+__all__ = ["Backbone", "Feed", "Tuned", "exact_float32", "frozen_backbone"]
+
+exact_float32 = _exact_float32
+Feed = Callable[[int, Sequence[Rows]], Generator[Tensor, None, None]]
+"""From an epoch and batches of it to this process's inputs for each, on the device."""
+
+
+class _InPrecision(nn.Module):
+    """Images (N, 3, S, S) to float32 features (N, D), through a network that may use less."""
+
+    def __init__(self, network: nn.Module, layout: torch.memory_format, precision: str) -> None:
+        super().__init__()
+        self.network = network
+        self._layout = layout
+        self._dtype = getattr(torch, precision)
+
+    def forward(self, images: Tensor) -> Tensor:
+        with autocast(images.device, self._dtype):
+            features: Tensor = self.network(images.contiguous(memory_format=self._layout))
+        return features.float()
+
+
+class Backbone(ABC):
+    """Supplies the inputs of training, and the features of the test images.
+
+    Attributes:
+        width: D, the length of a feature.
+        conditions: what a result records of how the encoder was fed.
+    """
+
+    def __init__(
+        self, encoder: Encoder, test: Request, settings: TrainingSettings, device: torch.device
+    ) -> None:
+        self.encoder, self.test, self.settings, self.device = encoder, test, settings, device
+        self._extraction = ExtractionSettings(precision=settings.precision)
+        self._extractor = Extractor(encoder, device, self._extraction)
+        self.conditions = self._extractor.conditions
+        side = view_side(encoder)
+        self._probe = torch.randn(2, 3, side, side, generator=torch.Generator()).to(device)
+        with torch.no_grad(), exact_float32():
+            network, self._layout = _fastest(encoder.eval(), self._probe)
+            self._frozen = _InPrecision(network, self._layout, settings.precision)
+            self.width: int = self._frozen(self._probe).shape[1]
+        self._test_features: list[Features] | None = None
+
+    def trainable(self, job: Job) -> nn.Module:
+        """What turns the feed's inputs into features, as it is before any training."""
+        return nn.Identity()
+
+    @abstractmethod
+    def feed(self, job: Job) -> Feed: ...
+
+    def test_features(self, trained: nn.Module) -> list[Features]:
+        """[(test images, D)] on the first process, and [] on the others, which must call it too."""
+        if self._test_features is None:
+            self._test_features = self._extractor.extract([self.test], "the test split")
+        return self._test_features
+
+
+class _FreshViews(Backbone):
+    def feed(self, job: Job) -> Feed:
+        views = TrainViews(job, self.encoder, self.settings, self.device)
+
+        def features(epoch: int, batches: Sequence[Rows]) -> Generator[Tensor, None, None]:
+            with closing(views.read(epoch, batches)) as shares:
+                for pieces in shares:
+                    with torch.no_grad():
+                        share = torch.cat([self._frozen(images) for images in pieces])
+                    yield share
+
+        return features
+
+
+class _CentreViews(Backbone):
+    def feed(self, job: Job) -> Feed:
+        cached = self._extractor.extract([Request(job.split, self.test.view)], "the train split")
+
+        def features(epoch: int, batches: Sequence[Rows]) -> Generator[Tensor, None, None]:
+            for batch in batches:
+                # Only the first process has the cache, since machines need not share a disk.
+                whole = torch.empty(len(batch), self.width)
+                if cached:
+                    whole.numpy()[:] = cached[0][job.rows[batch]]
+                share = own_share(torch.arange(len(batch)).numpy())[0]
+                yield send(distributed.broadcast(whole)[share], self.device)
+
+        return features
+
+
+def frozen_backbone(
+    encoder: Encoder, test: Request, settings: TrainingSettings, device: torch.device
+) -> Backbone:
+    is_cached = isinstance(settings, FrozenSettings) and not settings.augment
+    return (_CentreViews if is_cached else _FreshViews)(encoder, test, settings, device)
+
+
+class Tuned(Backbone):
+    """Each job trains a copy of the encoder, in train mode."""
+
+    def trainable(self, job: Job) -> nn.Module:
+        network = copy.deepcopy(self.encoder).to(self.device, memory_format=self._layout)  # type: ignore[call-overload]
+        if not any(weight.requires_grad for weight in network.parameters()):
+            network.requires_grad_()
+        tuned = _InPrecision(network, self._layout, self.settings.precision).eval()
+        share = -(-min(job.batch_size, len(job.rows)) // distributed.world_size())
+        require_memory(
+            share * _rehearse(tuned, self._probe),
+            self.device,
+            f"Fine-tuning {self.encoder.model.name} on {share} images at once",
+            "BatchNorm needs the whole batch: spread it over more GPUs with torchrun, or set "
+            "semisup.precision=bfloat16 or a smaller semisup.batch_size.",
+        )
+        return tuned
+
+    def feed(self, job: Job) -> Feed:
+        views = TrainViews(job, self.encoder, self.settings, self.device)
+
+        def images(epoch: int, batches: Sequence[Rows]) -> Generator[Tensor, None, None]:
+            with closing(views.read(epoch, batches)) as shares:
+                yield from (torch.cat(list(pieces)) for pieces in shares)
+
+        return images
+
+    def test_features(self, trained: nn.Module) -> list[Features]:
+        encoder = trained.get_submodule("network")
+        assert isinstance(encoder, Encoder)
+        encoder.model.sha256 = None  # These weights pass, so their features stay out of the cache.
+        self._extractor = Extractor(encoder, self.device, self._extraction)
+        features = self._extractor.extract([self.test], "the test split, fine-tuned")
+        trained.train()
+        return features
+
+
+def _rehearse(network: nn.Module, images: Tensor) -> int:
+    """The bytes kept per image for the backward pass.
+
+    Also freezes weights that it does not reach, such as a mask token: DDP would wait for them.
+    """
+    kept: dict[int, int] = {}
+    weights = [weight for weight in network.parameters() if weight.requires_grad]
+    shapes = {weight.numel() for weight in weights}
+
+    def note(tensor: Tensor) -> Tensor:
+        if tensor.numel() not in shapes:  # Not a weight, nor its copy in half precision.
+            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        total = network(images).sum()
+    gradients = torch.autograd.grad(total, weights, allow_unused=True)
+    for weight, gradient in zip(weights, gradients, strict=True):
+        weight.requires_grad_(gradient is not None)
+    return sum(kept.values()) // len(images)

@@ -1,0 +1,30 @@
+"""The base of the benchmarks that train a linear head and test it on centre crops."""
+
+from typing import Any, ClassVar
+
+from numpy.typing import NDArray
+
+from sslbench.data.dataset import Dataset
+from sslbench.data.preprocessing import CentreCrop, Interpolation
+from sslbench.encoders.requests import Request
+from sslbench.evaluation.benchmark import ImageBenchmark, NotApplicable, labelled_split
+
+
+class TransferBenchmark(ImageBenchmark):
+    incidental = ("precision",)
+    test_interpolation: ClassVar[Interpolation] = "bilinear"
+
+    def requests(self, dataset: Dataset) -> dict[str, Request]:
+        view = CentreCrop(self.test_interpolation)
+        requests = {
+            name: Request(labelled_split(dataset, name), view) for name in ("train", "test")
+        }
+        if len(dataset.classes) < 2:
+            raise NotApplicable("It needs at least two classes.")
+        return requests
+
+
+def train_labels(dataset: Dataset) -> NDArray[Any]:
+    labels = dataset.splits["train"].labels
+    assert labels is not None
+    return labels

@@ -1,0 +1,98 @@
+"""Testing the heads after an epoch, and the metrics that come of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from sslbench.encoders.cache import Features
+from sslbench.evaluation.uncertainty import Resampler
+from sslbench.reporting.schema import Metric
+from sslbench.transfer.learner import Classifier
+
+TOP = 5
+_LOGITS_AT_ONCE = 2**26
+_MOST_ROWS = 8192
+
+
+@dataclass(frozen=True)
+class Marks:
+    """How the best head did on the test images after an epoch.
+
+    Attributes:
+        epoch: counted from 1.
+        places: one byte per test image: its true class's place, from 0 to at most ``TOP``.
+        diverged: how many of the other heads have weights that are no longer finite.
+    """
+
+    epoch: int
+    head: int
+    places: bytes
+    diverged: int
+
+    def within(self, top: int) -> NDArray[np.bool_]:
+        return np.frombuffer(self.places, np.uint8) < top
+
+    @property
+    def top1(self) -> float:
+        return 100 * float(self.within(1).mean())
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A job's latest epoch, and the first of those with the highest top-1."""
+
+    last: Marks
+    best: Marks
+
+
+def places_of_truth(logits: Tensor, labels: Tensor) -> Tensor:
+    """(H, N) uint8 from (H, N, classes) and (N,). A tie goes to the lower class; NaN is wrong."""
+    own = logits.gather(2, labels.expand(len(logits), -1)[..., None])
+    comes_first = torch.arange(logits.shape[2], device=labels.device) < labels[:, None]
+    places = torch.where(comes_first, logits >= own, logits > own).sum(2).clamp(max=TOP)
+    return torch.where(logits.isnan().any(2), TOP, places).to(torch.uint8)
+
+
+@torch.no_grad()
+def mark(
+    model: Classifier, features: Features, labels: NDArray[Any], is_finite: Tensor, epoch: int
+) -> Marks:
+    """Test every head on (N, D) features, and keep the first of the finite ones that do best."""
+    classes, device = len(model.biases[0]), model.biases[0].device
+    rows = min(max(_LOGITS_AT_ONCE // (len(is_finite) * classes), 1), _MOST_ROWS)
+    blocks = [
+        places_of_truth(
+            model.logits(torch.tensor(features[start : start + rows], device=device)),
+            torch.tensor(labels[start : start + rows], dtype=torch.long, device=device),
+        )
+        for start in range(0, len(labels), rows)
+    ]
+    places = torch.cat(blocks, 1).cpu()
+    head = int(torch.where(is_finite, (places == 0).sum(1), -1).argmax())
+    return Marks(epoch, head, places[head].numpy().tobytes(), int((~is_finite).sum()))
+
+
+def accuracies(
+    runs: Sequence[Fit], suffix: str, classes: int, resampler: Resampler
+) -> dict[str, Metric]:
+    """``top1<suffix>`` and ``top5<suffix>`` of the last epoch, and with ``_best`` of the best."""
+    metrics = {}
+    for top in (1, TOP) if classes >= TOP else (1,):
+        name = f"top{top}{suffix}"
+        metrics[name] = resampler.accuracy([run.last.within(top) for run in runs])
+        best = resampler.accuracy([run.best.within(top) for run in runs])
+        epochs = [run.best.epoch for run in runs]
+        metrics[f"{name}_best"] = best.model_copy(update={"epochs": epochs})
+    return metrics
+
+
+def standard_notes(classes: int) -> list[str]:
+    notes = ["Metrics that end in _best pick the epoch on the test split, so they are optimistic."]
+    if classes < TOP:
+        notes.append(f"Left out top-{TOP} accuracy: there are fewer than {TOP} classes.")
+    return notes
