@@ -98,7 +98,8 @@ def lay_out(table: Table) -> Grid:
     for column, notes in footnotes.of_column.items():
         metric = Entry(column.metric, letters=footnotes.refer(notes))
         grid.headings.append(Heading(column.protocol.benchmark, column.protocol.data_label, metric))
-    measured = [_scores(row, table, footnotes) for row in table.rows]
+    group_sizes = {len(row.runs) for row in table.rows if row.runs}
+    measured = [_scores(row, table, footnotes, len(group_sizes) > 1) for row in table.rows]
     published = [_scores(row, table, footnotes) for row in table.published]
     others = [row for row in table.rows if table.baseline not in (None, row.name)]
     sections = {
@@ -113,16 +114,16 @@ def lay_out(table: Table) -> Grid:
             grid.sections.append(Section(title, filled))
     _prepend(grid, "mean rank", [row.mean_rank for row in table.rows])
     _prepend(grid, "average", [row.average for row in table.rows])
-    grid.notes = _legend(grid, table)
+    grid.notes = _legend(grid, table, group_sizes)
     grid.notes += [f"({letter}) {note}" for note, letter in footnotes.letters.items()]
     grid.notes += table.notes
     return grid
 
 
-def _scores(row: Row, table: Table, footnotes: _Footnotes) -> Line:
+def _scores(row: Row, table: Table, footnotes: _Footnotes, with_seeds: bool = False) -> Line:
     notes = footnotes.of_cells(row)
     of_row = _shared(notes.values())
-    name = f"{row.name} ({len(row.runs)} seeds)" if row.runs else row.name
+    name = f"{row.name} ({len(row.runs)} seeds)" if row.runs and with_seeds else row.name
     line = Line(Entry(name, letters=footnotes.refer(row.caveats + of_row)), [])
     for column in table.shown:
         if (cell := row.cells.get(column)) is None:
@@ -180,16 +181,17 @@ def _prepend(grid: Grid, title: str, values: list[float | None]) -> None:
         line.entries.insert(0, Entry("" if value is None else number(value), value=value))
 
 
-def _legend(grid: Grid, table: Table) -> list[str]:
+def _legend(grid: Grid, table: Table, group_sizes: set[int]) -> list[str]:
     marks = {e.mark for section in grid.sections for line in section.lines for e in line.entries}
     notes = []
     if used := [meaning for mark, meaning in _LEGEND.items() if mark in marks]:
         notes.append(f"Marks: {'; '.join(used)}.")
     if table.baseline is not None:
         notes.append("A difference marked ! is significant (paired test, 5%, Holm-corrected).")
-    if any(row.runs for row in table.rows):
+    if group_sizes:
+        seeds = f"{min(group_sizes)} seeds" if len(group_sizes) == 1 else "seeds"
         notes.append(
-            "Groups of seeds show mean ± standard deviation. Intervals (CI) and tests cover the "
+            f"Groups of {seeds} show mean ± standard deviation. Intervals (CI) and tests cover the "
             "test sample, and training seeds only for groups."
         )
     else:

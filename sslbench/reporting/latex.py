@@ -9,7 +9,7 @@ from sslbench.reporting.panels import Spacing, spanning_headings, split
 from sslbench.reporting.table import Table
 
 # In characters and lines of \footnotesize, on the page of the article class.
-_PAGE_WIDTH, _NAME_WIDTH, _PAGE_LINES = 72, 30, 44
+_PAGE_WIDTH, _NAME_WIDTH, _PAGE_LINES = 78, 30, 44
 
 _START = r"""% Compiles as it is. In a paper that loads booktabs, \input it or copy its tables.
 \expandafter\ifx\csname @nodocument\endcsname\relax

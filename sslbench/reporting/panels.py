@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 from itertools import groupby
+from math import inf
 
 from rich.cells import cell_len
 
@@ -12,13 +13,13 @@ from sslbench.reporting.grid import ABSENT, Entry, Grid, Line, Section
 
 @dataclass(frozen=True)
 class Spacing:
-    """The characters between columns, and whether a heading may take two lines."""
+    """The characters between columns, and the width above which a heading may take two lines."""
 
     gap: int = 2
-    folds: bool = False
+    fold_above: float = inf
 
     def label_width(self, label: str) -> int:
-        return max(map(width_of, folded(label) if self.folds else [label]))
+        return max(map(width_of, folded(label) if width_of(label) > self.fold_above else [label]))
 
     def span_width(self, widths: list[int], columns: range) -> int:
         return sum(widths[column] + self.gap for column in columns) - self.gap

@@ -3,19 +3,17 @@
 import csv
 from collections import defaultdict
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sslbench.encoders.releases import RELEASES
 from sslbench.files import read_text
 from sslbench.reporting.inputs import unused_name
 from sslbench.reporting.schema import Metric
-from sslbench.reporting.table import Cell, Column, Protocol, Row, Table
+from sslbench.reporting.table import Cell, Protocol, Row, Table
 from sslbench.settings import flatten, read_yaml
 
-_CAVEATS = {
-    "fewshot_linear": "The official code draws a subset on each GPU, so these scores probably had "
-    "more than n images per class.",
-}
+_Key = tuple[str, str, str]
+"""Benchmark, dataset and metric."""
 
 
 class _Model(NamedTuple):
@@ -39,30 +37,28 @@ class _Model(NamedTuple):
 
 def attach_published(table: Table) -> None:
     """Add published rows, and to each official release its published values."""
-    scores = _read_scores()
-    datasets = {(benchmark, dataset) for benchmark, dataset, _ in scores}
     paper = read_yaml(Path(__file__).with_suffix(".yaml"))
+    scores = _read_scores(paper["notes"])
+    datasets = {(benchmark, dataset) for benchmark, dataset, _ in scores}
     accepted = []
     for protocol in table.protocols:
         if (protocol.benchmark, protocol.dataset) not in datasets:
             continue
-        settings = paper[protocol.benchmark]["all"] | paper[protocol.benchmark].get(
-            protocol.dataset, {}
-        )
-        if why := _objection(protocol, settings):
+        settings = paper["settings"][protocol.benchmark]
+        if why := _objection(protocol, settings["all"] | settings.get(protocol.dataset, {})):
             table.notes.append(
                 f"No published scores beside {protocol.benchmark} on {protocol.data_label}: {why}."
             )
         else:
             accepted.append(protocol)
     rows: dict[_Model, Row] = {}
+    taken = {row.name for row in table.rows}
     for column in table.columns:
         if column.protocol in accepted:
             key = (column.protocol.benchmark, column.protocol.dataset, column.metric)
-            for model, (value, source) in scores.get(key, {}).items():
-                name = unused_name(model.name, [row.name for row in table.rows])
-                row = rows.setdefault(model, Row(name, "published"))
-                row.cells[column] = _cell(column, value, source)
+            for model, cell in scores.get(key, {}).items():
+                row = rows.setdefault(model, Row(unused_name(model.name, taken), "published"))
+                row.cells[column] = cell
     table.published = sorted(rows.values(), key=lambda row: row.name.lower())
     for row in table.rows:
         _attach_to_release(row, rows)
@@ -74,13 +70,16 @@ def attach_published(table: Table) -> None:
     )
 
 
-def _read_scores() -> dict[tuple[str, str, str], dict[_Model, tuple[float, str]]]:
-    """By benchmark, dataset and metric. The paper repeats some; the first source is kept."""
-    scores: dict[tuple[str, str, str], dict[_Model, tuple[float, str]]] = defaultdict(dict)
+def _read_scores(remarks: list[dict[str, Any]]) -> dict[_Key, dict[_Model, Cell]]:
+    """The paper repeats some scores; the first source is kept."""
+    scores: dict[_Key, dict[_Model, Cell]] = defaultdict(dict)
     for line in csv.DictReader(read_text(Path(__file__).with_suffix(".csv")).splitlines()):
         model = _Model(line["method"], line["epochs"], line["multicrop"], "draft" in line["source"])
         key = (line["protocol"], line["dataset"], line["metric"])
-        scores[key].setdefault(model, (float(line["value"]), line["source"]))
+        notes = [f"Published in {line['source']}."]
+        notes += [remark["text"] for remark in remarks if remark["where"].items() <= line.items()]
+        cell = Cell(Metric(value=float(line["value"])), source=line["source"], notes=notes)
+        scores[key].setdefault(model, cell)
     return scores
 
 
@@ -94,13 +93,6 @@ def _objection(protocol: Protocol, paper: dict[str, object]) -> str | None:
     if differing := [key for key, value in flatten(paper).items() if own.get(key) != value]:
         return f"the paper has other settings ({', '.join(differing)})"
     return None
-
-
-def _cell(column: Column, value: float, source: str) -> Cell:
-    notes = [f"Published in {source}."]
-    if caveat := _CAVEATS.get(column.protocol.benchmark):
-        notes.append(caveat)
-    return Cell(Metric(value=value), source=source, notes=notes)
 
 
 def _attach_to_release(row: Row, published: dict[_Model, Row]) -> None:

@@ -1,7 +1,8 @@
 """Runs that differ only in their training seed, as one row."""
 
-from collections import defaultdict
-from collections.abc import Hashable
+import re
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable
 from statistics import fmean, stdev
 
 from sslbench.reporting.escaping import one_line
@@ -19,23 +20,30 @@ def group_seeds(rows: list[Row], baseline: str | None) -> tuple[list[Row], list[
         is_run = model.group is not None and model.seed is not None
         candidates[(model.group, _stage(model)) if is_run else row].append(row)
     names = {row.name for row in rows}
-    stages = [_model(runs[0]).group for runs in candidates.values() if len(runs) > 1]
+    stages = Counter(_model(runs[0]).group or "" for runs in candidates.values() if len(runs) > 1)
+    labels = _short_labels(stages, names)
     grouped, notes = [], []
     for runs in candidates.values():
         model = _model(runs[0])
+        group = model.group or ""
         if len(runs) == 1 or any(run.name == baseline for run in runs):
             grouped += runs
         elif len({_model(run).seed for run in runs}) < len(runs):
             grouped += runs
-            notes.append(f"The runs of '{model.group}' are not grouped, as a seed is repeated.")
+            notes.append(f"The runs of '{group}' are not grouped, as a seed is repeated.")
         else:
-            name = f"{model.group}" + (
-                f" ({_stage(model)})" if stages.count(model.group) > 1 else ""
-            )
+            name = labels[group] + (f" ({_stage(model)})" if stages[group] > 1 else "")
             name = unused_name(one_line(name), names)
             names.add(name)
             grouped.append(_group(name, runs))
     return grouped, notes
+
+
+def _short_labels(groups: Iterable[str], taken: set[str]) -> dict[str, str]:
+    """Without the hash that ends a group's label, where the rest tells it from all others."""
+    short = {group: re.sub(r" #[0-9a-f]+$", "", group) for group in groups}
+    uses = Counter([*short.values(), *taken])
+    return {group: label if uses[label] == 1 else group for group, label in short.items()}
 
 
 def _model(row: Row) -> Model:

@@ -21,7 +21,7 @@ from sslbench.reporting.table import Table
 
 _NARROWEST = 40
 _NAMES_SHARE = 0.45
-_ROOMY_TO_TIGHT = (Spacing(), Spacing(folds=True), Spacing(gap=1, folds=True))
+_ROOMY_TO_TIGHT = (Spacing(), Spacing(2, fold_above=8), Spacing(1, 8), Spacing(1, 0))
 
 
 def to_terminal(table: Table, width: int) -> Text:
@@ -64,9 +64,10 @@ def _panel(grid: Grid, spacing: Spacing, name_width: int, width: int) -> list[Te
     widths = [min(size, width - name_width - spacing.gap) for size in column_widths(grid, spacing)]
     metrics = [(labelled(h.metric), range(i, i + 1)) for i, h in enumerate(grid.headings)]
     lines = []
-    for labels, style in zip([*spanning_headings(grid), metrics], ["bold", "", ""], strict=True):
+    for level, labels in enumerate([*spanning_headings(grid), metrics]):
         rooms = [(label, spacing.span_width(widths, columns)) for label, columns in labels]
-        lines += [Text(" " * name_width + text, style) for text in _heading(rooms, spacing.gap)]
+        for row in _heading(rooms, spacing.gap, is_top=level == 0):
+            lines.append(Text(" " * name_width + row, "" if level else "bold"))
     rule = Text("-" * (name_width + sum(size + spacing.gap for size in widths)), "dim")
     head_widths = [entry_widths(grid, column)[0] for column in range(len(widths))]
     for section in grid.sections:
@@ -86,13 +87,15 @@ def _panel(grid: Grid, spacing: Spacing, name_width: int, width: int) -> list[Te
     return lines
 
 
-def _heading(rooms: list[tuple[str, int]], gap: int) -> list[str]:
-    """One line of labels, or more where one is wider than its room."""
-    stacks = [(_stacked(one_line(label), room), room) for label, room in rooms]
-    return [
-        "".join(" " * gap + _padded("".join(parts[i : i + 1]), room) for parts, room in stacks)
-        for i in range(max(len(parts) for parts, _ in stacks))
-    ]
+def _heading(rooms: list[tuple[str, int]], gap: int, is_top: bool) -> list[str]:
+    """One line of labels, or more where one is wider than its room. The top ones grow upwards."""
+    stacks = [_stacked(one_line(label), room) for label, room in rooms]
+    lines = [""] * max(map(len, stacks))
+    for parts, (_, room) in zip(stacks, rooms, strict=True):
+        blanks = [""] * (len(lines) - len(parts))
+        for depth, part in enumerate(blanks + parts if is_top else parts + blanks):
+            lines[depth] += " " * gap + _padded(part, room)
+    return lines
 
 
 def _stacked(label: str, room: int) -> list[str]:

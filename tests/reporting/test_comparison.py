@@ -138,14 +138,31 @@ def test_seeds_are_one_row_whose_test_covers_them(by_model, words):
     assert (group["low"], group["high"]) == (pytest.approx(56, abs=1), 100)
     assert found["pixels"]["standing"] == "tied"
     assert (found["carp1"]["kind"], found["carp1"]["group"]) == ("run", "carp")
-    assert "carp (3 seeds) 80.0±10.0*" in words()
+    assert "carp 80.0±10.0*" in words()
+    assert "Groups of 3 seeds show" in words()
     assert by_model("--baseline", "carp")["pixels"]["difference"] == -5
+
+
+@pytest.mark.usefixtures("seeds")
+def test_groups_of_unequal_size_each_say_theirs(result, score, words):
+    for seed in (0, 1):
+        result(f"swav{seed}", score(60 + seed), group="swav", seed=seed)
+    assert "carp (3 seeds) 80.0" in words()
+    assert "swav (2 seeds) 60.5±0.7" in words()
 
 
 @pytest.mark.usefixtures("seeds")
 @pytest.mark.parametrize("options", [["--ungroup"], ["--baseline", "carp1"]])
 def test_seeds_can_be_kept_apart(by_model, options):
     assert list(by_model(*options)) == ["carp2", "carp1", "pixels", "carp0"]
+
+
+def test_a_groups_hash_is_shown_only_to_tell_it_apart(result, score, records):
+    for place, group in enumerate(["carp #0a1b2c", "swav #111111", "swav #222222"]):
+        for seed in (0, 1):
+            result(f"run{place}{seed}", score(80 - place), group=group, seed=seed)
+    groups = [record["model"] for record in records() if record["kind"] == "group"]
+    assert groups == ["carp", "swav #111111", "swav #222222"]
 
 
 @pytest.mark.parametrize("other", [{"seed": 0}, {"step": 20}, {"branch": "student"}])

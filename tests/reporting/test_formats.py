@@ -12,6 +12,7 @@ from markdown_it import MarkdownIt
 from rich.cells import cell_len
 
 from sslbench.reporting.escaping import markdown_text, one_line
+from sslbench.reporting.formats import FORMATS
 
 AWKWARD = [
     "=1+1", "@home", "-2+3", "[bold red]x[/]", "a|b *c* _d_ `e` :smile:", "<i>x</i> &amp;",
@@ -39,6 +40,41 @@ def test_the_terminal_table_fits_and_loses_nothing(cli, many_models, monkeypatch
     values = re.findall(r"(?<= )\d+\.\d", text)
     assert len(values) == 9 * (19 + 2)
     assert values.count("47.0") == 17
+
+
+def test_nine_models_on_six_benchmarks_are_one_table(cli, result, score, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    metrics = {"knn": "top1_k20", "kmeans": "nmi", "svm": "map_full", "retrieval": "map"}
+    metrics["copy_detection"] = "map_strong"
+    for i in range(9):
+        scores = [score({name: 90 - 5 * i}, kind, "my_photos") for kind, name in metrics.items()]
+        rank = score({"rankme": {"value": 101.5, "unit": ""}}, "rank", "my_photos")
+        result(f"deepcluster-v2-step{i}0", *scores, rank)
+    lines = cli("compare", "results").stdout.splitlines()
+    assert max(map(len, lines)) <= 80
+    assert lines[0] == "Scores on my_photos"
+    [best] = [line.split() for line in lines if "step00" in line]
+    assert best[1:] == ["90.0", "1.0", *["90.0*"] * 5, "101.5"]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("runs", [1, 2])
+def test_a_models_caveat_is_in_every_format(cli, result, score, format, runs):
+    for seed in range(runs):
+        result(f"sela{seed}", score(80), group="sela", seed=seed, caveat="a re-implementation")
+    result("carp", score(70))
+    text = cli("compare", "results", "--format", format).stdout
+    assert "Caveat: a re-implementation." in text
+    marked = {
+        "table": r"sela0? \(a\)",
+        "markdown": r"sela0? \(a\)",
+        "latex": r"sela0?\\rlap\{\\textsuperscript\{a",
+        "html": "sela0?<sup>a",
+        "csv": "\nsela.*Caveat",
+        "json": r'"sela0?",[^}]*Caveat',
+    }[format]
+    assert re.search(marked, text)
+    assert not re.search(marked.replace("sela", "carp"), text)
 
 
 def test_a_heading_wider_than_the_terminal_is_folded(cli, result, score, monkeypatch):

@@ -25,6 +25,8 @@ const seen = { images: document.images.length, title: document.title };
 sortBy(3); seen.descending = values(3);
 sortBy(3); seen.ascending = values(3);
 sortBy(0); seen.names = column(0).map((cell) => cell.textContent);
+seen.atFirst = visible(".scores figure");
+all("#intervals summary").forEach((summary) => summary.click());
 seen.scores = [visible(".scores circle"), visible(".differences circle")];
 document.querySelector("#view-differences").click();
 seen.differences = [visible(".scores circle"), visible(".differences circle")];
@@ -62,6 +64,7 @@ def test_in_a_browser(cli, many_models, models):
         "descending": values[::-1],
         "ascending": values,
         "names": names,
+        "atFirst": 19 if models == 2 else 4,
         "scores": [19 * models, 0],
         "differences": [0, 19 * models],
         "bright": 1,
@@ -75,7 +78,8 @@ def test_the_page_is_offline_and_escapes_every_field(cli, result, score):
     fields = {"settings": odd, "conditions": odd, "notes": [MARKUP], "fingerprint": MARKUP}
     for name in (MARKUP, "plain"):
         metrics = {f"{MARKUP}_k1": 1, f"{MARKUP}_k2": 2}
-        result(name, score(metrics, MARKUP, MARKUP, **fields), arch=MARKUP, history=[{"loss": 1}])
+        model = {"arch": MARKUP, "caveat": MARKUP, "history": [{"loss": 1}]}
+        result(name, score(metrics, MARKUP, MARKUP, **fields), **model)
     page = cli("compare", "results", "--format", "html", "--baseline", MARKUP).stdout
     assert "<img" not in page
     assert page.count("</script>") == 1
@@ -86,7 +90,7 @@ def test_wins_ties_and_losses(cli, result, score):
     for name, values in {"a": [80, 80, 80, 50], "b": [70, 70, 80.1, 60]}.items():
         result(name, *(score(value, dataset=f"d{i}") for i, value in enumerate(values)))
     page = cli("compare", "results", "--format", "html").stdout
-    assert re.findall(r'title="(. against .)">([\d/]+)', page) == [
+    assert re.findall(r'title="(. against .): [\d/]+">([\d/]+)', page) == [
         ("a against b", "2/1/1"),
         ("b against a", "1/1/2"),
     ]

@@ -94,6 +94,10 @@ def test_files_saved_on_windows_open(encoding):
         ('{"name": "a package"}', 'no "schema"'),
         ('{"schema": 1, "scores": []}', 'no "model"'),
         ('{"schema": 2, "model": 3}', "schema 2.*Upgrade"),
+        ('{"schema": 1, "schema": 1}', "key 'schema' twice"),
+        ('{"Schema": 1, "Model": {}, "Scores": []}', '"Schema" must be written "schema"'),
+        ('{"schema": 1, "model": {"name": "a", "Seed": 1}, "scores": []}', 'model: the key "Seed"'),
+        ('{"schema": 1, "model": {"name": "a", "history": [{"l": 1e308}]}, "scores": []}', "less"),
         ('{"schema": 1, "model": {}, "scores": []}', "model.name"),
         (
             '{"schema": 1, "model": {"name": "a"}, "scores": [{"benchmark": "b", "version": 1,'
