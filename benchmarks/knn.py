@@ -64,7 +64,9 @@ class KNN(Benchmark):
         metrics = {}
         for k in ks:
             places = [
-                places_of_truth(near[:, :k], votes[:, :k], truth, len(classes), self.config.temperature)
+                places_of_truth(
+                    near[:, :k], votes[:, :k], truth, len(classes), self.config.temperature
+                )
                 for near, votes, truth in zip(*blocks, strict=True)
             ]
             for top in (1, 5) if len(classes) >= 5 else (1,):
@@ -76,6 +78,8 @@ class KNN(Benchmark):
         if len(classes) < 5:
             notes.append("Left out top-5 accuracy: there are fewer than 5 classes.")
         if unseen := int((~torch.isin(test, train)).sum()):
-            notes.append(f"{unseen:,} test images count as wrong: no training image has their class.")
+            notes.append(
+                f"{unseen:,} test images count as wrong: no training image has their class."
+            )
         headline = f"top1_k{min(ks, key=lambda k: abs(k - HEADLINE_K))}"
         return Outcome(metrics, [headline], conditions={"engine": engine}, notes=notes)

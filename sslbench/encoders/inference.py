@@ -31,7 +31,9 @@ class ExtractionSettings(Settings):
 class Embedder:
     """Turns decoded images into features, on one device."""
 
-    def __init__(self, encoder: Encoder, device: torch.device, settings: ExtractionSettings) -> None:
+    def __init__(
+        self, encoder: Encoder, device: torch.device, settings: ExtractionSettings
+    ) -> None:
         self.encoder = encoder
         self.device = device
         self.settings = settings

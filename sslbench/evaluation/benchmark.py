@@ -24,6 +24,7 @@ Counts = Annotated[
     tuple[PositiveInt, ...], Field(min_length=1), AfterValidator(lambda n: tuple(sorted(set(n))))
 ]
 """A setting that lists sizes, such as each k, and keeps them in ascending order."""
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
 
 class NotApplicable(UsageError):

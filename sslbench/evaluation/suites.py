@@ -54,7 +54,11 @@ def resolve_suite(suite: str | Iterable[str], overrides: Mapping[str, Any]) -> l
     for reference in _references(suite):
         kind = plugins.load("benchmark", reference, Benchmark)
         name = to_snake(kind.__name__) if ":" in reference else reference
-        if ":" in reference and name in {*plugins.registered("benchmark"), *_OTHER_GROUPS, *entries}:
+        if ":" in reference and name in {
+            *plugins.registered("benchmark"),
+            *_OTHER_GROUPS,
+            *entries,
+        }:
             raise UsageError(f"The name '{name}' is taken. Rename the class in {reference}.")
         entries[name] = Entry(name, kind, overrides.get(name, {}))
     _check_groups(overrides, entries)

@@ -1,0 +1,164 @@
+"""Finding the original of a strongly edited copy, as DINO and CARP do on INRIA's Copydays."""
+
+from collections.abc import Collection
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from pydantic import Field, JsonValue, PositiveInt
+from torch import Tensor
+
+from sslbench.clustering.engines import as_tensor
+from sslbench.clustering.kmeans import sample_rows
+from sslbench.clustering.neighbours import rankings
+from sslbench.data.dataset import Dataset, Split
+from sslbench.data.preprocessing import Squash
+from sslbench.data.sources import open_dataset
+from sslbench.encoders.requests import Request
+from sslbench.errors import UsageError
+from sslbench.evaluation.benchmark import Arrays, Benchmark, Context, NotApplicable, Outcome, Seed
+
+_SCENE_CHARACTERS = 4
+_EIGENVALUE_FLOOR = 1e-5
+
+
+def copy_precisions(ranks: NDArray[np.int64], top: int | None) -> NDArray[np.float64]:
+    """Trapezoidal AP in percent of queries whose one original has these 0-based ranks."""
+    precisions = np.where(ranks == 0, 100, 50 / (ranks + 1))
+    return precisions if top is None else precisions * (ranks < top)
+
+
+def whitened(features: Tensor, reference: Tensor) -> Tensor:
+    """DINO's whitening: less the mean of ``reference``, in the axes of its uncentred moments."""
+    sample = reference.double()
+    values, vectors = torch.linalg.eigh(sample.T @ sample / len(sample))
+    scales = values.clamp(min=_EIGENVALUE_FLOOR * values.max().item()).rsqrt()
+    return ((features - sample.mean(0)) @ (vectors * scales)).float()
+
+
+class CopyDetection(Benchmark):
+    """Mean average precision of finding each copy's original.
+
+    On other data than Copydays, the copies are seeded edits of its own images.
+    """
+
+    class Config(Benchmark.Config):
+        top: PositiveInt | None = 20
+        """An original further down the ranking scores 0. None counts every rank."""
+        size: int = Field(default=320, ge=32, le=4096)
+        distractors: bool | Path = False
+        """Images to add to the database: a folder, or true for ``distractor_features``."""
+        whitening: bool | Path = False
+        """Images to fit a whitening on: a folder, or true for ``whitening_features``."""
+        images: int = Field(default=1000, ge=2, le=10**_SCENE_CHARACTERS)
+        """How many images are edited, on other data than Copydays."""
+        seed: Seed = 0
+
+    config: Config
+
+    def requests(self, dataset: Dataset) -> dict[str, Request]:
+        view = Squash(self.config.size)
+        if _has_copies(dataset):
+            wanted = {name: Request(dataset.splits[name], view) for name in ("original", "strong")}
+        else:
+            split, rows = self._own_images(dataset)
+            wanted = {
+                "original": Request(split, view, rows),
+                "strong": Request(split, view, rows, edit_seed=self.config.seed),
+            }
+        for name, (key, source) in self._extras().items():
+            if not isinstance(source, Path):
+                raise UsageError(f"With --weights, copy_detection.{key} takes a folder of images.")
+            for part, split in open_dataset(source).splits.items():
+                wanted[name if name not in wanted else f"{name}_{part}"] = Request(split, view)
+        return wanted
+
+    def annotations(self, dataset: Dataset) -> Arrays:
+        if _has_copies(dataset):
+            images = {name: dataset.splits[name].images for name in ("original", "strong")}
+            return {
+                f"{name}_names": np.array([part.name(index) for index in range(len(part))])
+                for name, part in images.items()
+            }
+        scenes = range(len(self._own_images(dataset)[1]))
+        return {
+            f"{name}_names": np.array([f"{scene:0{_SCENE_CHARACTERS}}{copy}" for scene in scenes])
+            for name, copy in (("original", "00"), ("strong", "01"))
+        }
+
+    def array_names(self, available: Collection[str]) -> tuple[str, ...]:
+        extras = tuple(self._extras())
+        return (
+            *("original_features", "original_names", "strong_features", "strong_names"),
+            *(f"{name}_features" for name in extras),
+            *(key for key in sorted(available) if _is_part(key, extras)),
+        )
+
+    def score(self, arrays: Arrays, context: Context) -> Outcome:
+        originals = _originals(arrays["original_names"], arrays["strong_names"])
+        database = _joined(arrays, "original", *(["distractor"] if self.config.distractors else []))
+        queries = _joined(arrays, "strong")
+        if self.config.whitening:
+            reference = _joined(arrays, "whitening")
+            database, queries = whitened(database, reference), whitened(queries, reference)
+        orders = zip(rankings(database, queries, context.device), originals, strict=True)
+        ranks = np.array([(order == original).argmax() for order, original in orders])
+        metric = context.resampler.mean(copy_precisions(ranks, self.config.top))
+
+        # The fingerprint tells which images these were; a path would mean nothing elsewhere.
+        settings: dict[str, JsonValue] = {
+            "distractors": bool(self.config.distractors),
+            "whitening": bool(self.config.whitening),
+        }
+        if context.dataset is None:
+            settings |= dict.fromkeys(("size", "images", "seed"))
+        elif _has_copies(context.dataset):
+            settings |= dict.fromkeys(("images", "seed"))
+        else:
+            settings["images"] = len(queries)
+        return Outcome({"map_strong": metric}, settings=settings)
+
+    def _own_images(self, dataset: Dataset) -> tuple[Split, NDArray[np.int64]]:
+        """A sample of the test images or, with too few of those, of another split."""
+        splits = sorted(dataset.splits.items(), key=lambda item: item[0] != "test")
+        split = next((split for _, split in splits if len(split) > 1), None)
+        if split is None:
+            raise NotApplicable("It needs at least two images.")
+        return split, sample_rows(len(split), self.config.images, self.config.seed)
+
+    def _extras(self) -> dict[str, tuple[str, bool | Path]]:
+        """By array, the setting and the value of each further set of images that is in use."""
+        keys = {"distractor": "distractors", "whitening": "whitening"}
+        return {n: (key, value) for n, key in keys.items() if (value := getattr(self.config, key))}
+
+
+def _has_copies(dataset: Dataset) -> bool:
+    return "strong" in dataset.splits
+
+
+def _is_part(key: str, names: tuple[str, ...]) -> bool:
+    """Whether this array holds features of one of these sets. A folder may come in two splits."""
+    return key.startswith(names) and key.endswith("_features")
+
+
+def _joined(arrays: Arrays, *names: str) -> Tensor:
+    return torch.cat([as_tensor(arrays[k]) for n in names for k in arrays if _is_part(k, (n,))])
+
+
+def _originals(original_names: NDArray[Any], strong_names: NDArray[Any]) -> list[int]:
+    """For each copy, the row of the original whose file name starts as its own does."""
+
+    def scene(name: object) -> str:
+        return PurePosixPath(str(name).replace("\\", "/")).name[:_SCENE_CHARACTERS]
+
+    rule = f"A copy and its original alone share the first {_SCENE_CHARACTERS} characters."
+    rows: dict[str, int] = {}
+    for row, name in enumerate(original_names):
+        if (first := rows.setdefault(scene(name), row)) != row:
+            raise UsageError(f"The originals {original_names[first]} and {name} clash. {rule}")
+    for name in strong_names:
+        if scene(name) not in rows:
+            raise UsageError(f"The copy {name} has no original. {rule}")
+    return [rows[scene(name)] for name in strong_names]

@@ -1,0 +1,141 @@
+"""What there is to do: each benchmark on each dataset, or the reason why it cannot be run."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from sslbench.console import notice, warn
+from sslbench.data.dataset import Dataset
+from sslbench.data.sources import EMBEDDED, DatasetAbsent, dataset_name, is_present, open_dataset
+from sslbench.encoders.cache import content_key
+from sslbench.encoders.lockstep import describe, first_then_others
+from sslbench.encoders.requests import Request
+from sslbench.errors import UsageError
+from sslbench.evaluation.benchmark import Arrays, Benchmark, NotApplicable, Outcome
+from sslbench.evaluation.suites import Entry
+from sslbench.locations import data_root
+from sslbench.reporting.schema import Score
+
+
+@dataclass(eq=False)
+class Job:
+    """One benchmark on one dataset, the same for every model.
+
+    Attributes:
+        dataset: None with ``--features``, and where it could not be opened.
+        obstacle: what keeps the job from running.
+    """
+
+    name: str
+    benchmark: Benchmark
+    dataset_name: str
+    dataset: Dataset | None = None
+    requests: dict[str, Request] = field(default_factory=dict)
+    annotations: Arrays = field(default_factory=dict)
+    obstacle: Exception | None = None
+
+    @cached_property
+    def fingerprint(self) -> str:
+        splits = {name: request.split.fingerprint for name, request in self.requests.items()}
+        return content_key(splits, dict(self.annotations))
+
+    def finished(self, outcome: Outcome, conditions: dict[str, Any]) -> Score:
+        """The record of an outcome, for features that were made under ``conditions``."""
+        if not outcome.metrics or not set(outcome.headline) <= outcome.metrics.keys():
+            raise ValueError("An Outcome needs metrics, and a headline that names only those.")
+        settings = self.benchmark.config.model_dump(mode="json") | outcome.settings
+        incidental = {key: settings.pop(key, None) for key in self.benchmark.incidental}
+        left_out = {key for key, value in outcome.settings.items() if value is None}
+        return self._score(
+            fingerprint=self.fingerprint,
+            settings={key: value for key, value in settings.items() if key not in left_out},
+            metrics=outcome.metrics,
+            headline=outcome.headline or list(outcome.metrics)[:1],
+            conditions=conditions | incidental | outcome.conditions,
+            notes=outcome.notes,
+        )
+
+    def unfinished(self, error: Exception) -> Score:
+        return self._score(status="skipped" if is_skip(error) else "failed", reason=describe(error))
+
+    def _score(self, **fields: Any) -> Score:
+        if self.dataset is not None:
+            fields["skipped_images"] = self.dataset.skipped_images
+            if self.dataset.is_named:
+                fields["coverage"] = "subset" if self.dataset.is_subset else "complete"
+        version = self.benchmark.version
+        return Score(benchmark=self.name, version=version, dataset=self.dataset_name, **fields)
+
+
+def is_skip(error: Exception) -> bool:
+    return isinstance(error, NotApplicable | DatasetAbsent)
+
+
+def plan_jobs(
+    entries: Sequence[Entry], data: Sequence[str | Path], *, download: bool, skip_corrupt: bool
+) -> list[list[Job]]:
+    """The jobs of each dataset. No image has been hashed or decoded yet.
+
+    A fault in the user's own files, or in the only dataset, is raised. A named dataset that is
+    absent or broken does not stop the others.
+    """
+    wanted = _wanted(entries, data, download)
+    groups = []
+    # A wrong path is reported before anything is downloaded.
+    for source in sorted(wanted, key=lambda source: dataset_name(source) is not None):
+        opening = partial(open_dataset, source, download=download, skip_corrupt=skip_corrupt)
+        try:
+            dataset = first_then_others(opening)
+        except Exception as error:
+            name = dataset_name(source)
+            if name is None or len(wanted) == 1:
+                raise
+            groups.append([Job(e.name, e.build(), name, obstacle=error) for e in wanted[source]])
+        else:
+            groups.append([_job(entry, dataset) for entry in wanted[source]])
+    return groups
+
+
+def _wanted(
+    entries: Sequence[Entry], data: Sequence[str | Path], download: bool
+) -> dict[str | Path, list[Entry]]:
+    if data:
+        return {dataset_name(source) or source: list(entries) for source in data}
+    wanted: dict[str | Path, list[Entry]] = {}
+    for entry in entries:
+        for name in entry.datasets:
+            wanted.setdefault(name, []).append(entry)
+    if not (wanted and (download or any(is_present(str(name)) for name in wanted))):
+        notice(
+            f"No dataset of this suite is under {data_root()}, so {EMBEDDED} is used. Give your "
+            "own with --data, or see `sslbench data` for how to get the real ones."
+        )
+        return {EMBEDDED: list(entries)}
+    if homeless := [entry for entry in entries if not entry.datasets]:
+        names = ", ".join(entry.name for entry in homeless)
+        warn(f"With no --data and no datasets of its own, {names} runs on {EMBEDDED}.")
+        wanted[EMBEDDED] = homeless
+    return wanted
+
+
+def _job(entry: Entry, dataset: Dataset) -> Job:
+    job = Job(entry.name, entry.build(dataset), dataset.name, dataset)
+    try:
+        job.requests = job.benchmark.requests(dataset)
+        job.annotations = job.benchmark.annotations(dataset)
+    except NotApplicable as error:
+        job.obstacle = error
+    return job
+
+
+def require_work(jobs: Sequence[Job]) -> None:
+    """Refuse a run in which every job has an obstacle."""
+    if all(job.obstacle for job in jobs):
+        raise nothing_scored([job.unfinished(job.obstacle) for job in jobs if job.obstacle])
+
+
+def nothing_scored(scores: Sequence[Score]) -> UsageError:
+    lines = dict.fromkeys(f"  {s.benchmark} on {s.dataset}: {s.reason}" for s in scores)
+    return UsageError("\n".join(["Nothing can be scored.", *lines]))

@@ -1,0 +1,108 @@
+"""One model's scores as they come in: written to its file, announced, and averaged."""
+
+import platform
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+from pydantic import JsonValue
+
+from sslbench import distributed
+from sslbench.console import is_first_process, notice, printable, warn
+from sslbench.encoders.cache import content_key
+from sslbench.encoders.lockstep import on_first
+from sslbench.evaluation.suites import catalogue
+from sslbench.evaluation.uncertainty import average
+from sslbench.reporting.schema import Metric, Model, Score
+from sslbench.reporting.store import add_score, read_result
+
+_LIBRARIES = ("sslbench", "torch", "torchvision", "timm", "numpy", "scikit-learn", "pillow")
+
+
+def describe_environment(device: torch.device) -> dict[str, JsonValue]:
+    return {
+        **{library: version(library) for library in _LIBRARIES},
+        "python": platform.python_version(),
+        "system": f"{platform.system()} {platform.machine()}",
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+        "processes": distributed.world_size(),
+    }
+
+
+class Ledger:
+    """Every process calls it, and the first one writes."""
+
+    def __init__(
+        self, model: Model, path: Path, environment: dict[str, JsonValue], verbose: bool
+    ) -> None:
+        self.model = model
+        self.path = path
+        self.scores: list[Score] = []
+        self._environment = environment
+        self._verbose = verbose
+
+    def add(self, score: Score) -> None:
+        on_first(lambda: add_score(self.path, self.model, self._environment, score))
+        self.scores.append(score)
+        what = f"{score.benchmark} on {score.dataset}"
+        if score.status == "failed":
+            warn(f"{what} failed for {self.model.name}: {score.reason}")
+        elif score.status == "skipped":
+            notice(f"Skipped {what}: {score.reason}")
+        elif self._verbose and is_first_process():
+            subset = " (subset)" if score.coverage == "subset" else ""
+            values = ", ".join(_shown(name, score.metrics[name]) for name in score.headline)
+            print(printable(f"{self.model.name}  {what}{subset}: {values}"), flush=True)
+        for note in score.notes:
+            notice(f"Note on {what}: {note}")
+
+    def add_means(self) -> None:
+        """Record each mean over datasets that this run has completed or changed."""
+        for mean in on_first(self._means):
+            self.add(mean)
+
+    def _means(self) -> list[Score]:
+        # Earlier runs count too. This run's scores come last, and so replace theirs.
+        known = [*read_result(self.path).scores, *self.scores]
+        means = []
+        for benchmark, groups in catalogue()["means"].items():
+            for name, datasets in groups.items():
+                members = [
+                    score
+                    for score in known
+                    if (score.benchmark, score.status) == (benchmark, "ok")
+                    and score.dataset in datasets
+                    and score.coverage != "custom"
+                ]
+                if not members or members[-1] not in self.scores:
+                    continue
+                alike = {s.dataset: s for s in members if _protocol(s) == _protocol(members[-1])}
+                if len(alike) == len(datasets):
+                    means.append(_mean(name, [alike[dataset] for dataset in datasets]))
+        return means
+
+
+def _protocol(score: Score) -> tuple[object, ...]:
+    return score.version, score.settings, score.conditions.get("precision")
+
+
+def _mean(name: str, scores: list[Score]) -> Score:
+    first = scores[0]
+    shared = [metric for metric in first.metrics if all(metric in s.metrics for s in scores)]
+    return Score(
+        benchmark=first.benchmark,
+        version=first.version,
+        dataset=name,
+        fingerprint=content_key([score.fingerprint for score in scores]),
+        settings=first.settings,
+        metrics={metric: average([s.metrics[metric] for s in scores]) for metric in shared},
+        headline=[metric for metric in first.headline if metric in shared] or shared[:1],
+        coverage="subset" if any(s.coverage == "subset" for s in scores) else "complete",
+        conditions=first.conditions,
+        skipped_images=sum(score.skipped_images for score in scores),
+    )
+
+
+def _shown(name: str, metric: Metric) -> str:
+    interval = "" if metric.low is None else f" [{metric.low:.1f}, {metric.high:.1f}]"
+    return f"{name} {metric.value:.1f}{interval}"

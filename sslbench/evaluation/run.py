@@ -1,0 +1,221 @@
+"""``sslbench evaluate`` and ``sslbench.evaluate``."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import nn
+
+from sslbench import distributed
+from sslbench.console import notice
+from sslbench.encoders.baselines import random_encoder
+from sslbench.encoders.encoder import Encoder
+from sslbench.encoders.extraction import Extractor
+from sslbench.encoders.inference import ExtractionSettings
+from sslbench.encoders.loading import load_encoder, read_settings
+from sslbench.encoders.lockstep import first_then_others, on_first
+from sslbench.encoders.options import INPUT_KEYS
+from sslbench.errors import RunError, UsageError
+from sslbench.evaluation.benchmark import Arrays, ImageBenchmark, NotApplicable
+from sslbench.evaluation.feature_files import FEATURES, FeaturesFile
+from sslbench.evaluation.jobs import Job, is_skip, nothing_scored, plan_jobs, require_work
+from sslbench.evaluation.ledger import Ledger, describe_environment
+from sslbench.evaluation.models import (
+    Weights,
+    check_names,
+    file_stem,
+    load_encoders,
+    result_paths,
+    with_random,
+)
+from sslbench.evaluation.runner import Runner, score_arrays
+from sslbench.evaluation.suites import Entry, resolve_suite
+from sslbench.files import make_folder
+from sslbench.reporting.schema import Model
+from sslbench.settings import Overrides, parse_overrides, validate
+
+T = TypeVar("T")
+_OpenLedgers = Callable[[Sequence[Model]], list[Ledger]]
+
+
+def evaluate(
+    weights: Weights | Iterable[Weights] | None = None,
+    *,
+    features: str | Path | Iterable[str | Path] | None = None,
+    suite: str | Iterable[str] = "all",
+    data: str | Path | Iterable[str | Path] | None = None,
+    download: bool = False,
+    branch: str | None = None,
+    name: str | Iterable[str] | None = None,
+    set: Overrides | None = None,
+    out: str | Path | None = None,
+    save_features: str | Path | None = None,
+    skip_corrupt: bool = False,
+    device: str = "auto",
+    verbose: bool = False,
+) -> list[Path]:
+    """Score models on benchmarks, and return each model's result file.
+
+    Args:
+        weights: one or several of what ``load_encoder`` takes, or ``random``.
+        features: instead of weights, one or several ``.npz`` files of embeddings.
+        suite: ``all``, ``paper``, benchmarks' names, or ``FILE.py:Class``.
+        data: datasets' names or paths. By default the suite's own, or else ``digits``.
+        download: fetch the named datasets that are absent.
+        branch: which backbone of a checkpoint.
+        name: what to call each model.
+        set: settings of the benchmarks, of ``encoder`` and of ``extraction``.
+        out: a ``.json`` file or a folder; by default ``results``.
+        save_features: an ``.npz`` file, or a folder that gets ``DATASET/MODEL.npz``.
+        skip_corrupt: leave out unreadable images, and record how many.
+        verbose: print each score's headline as it arrives.
+
+    Raises:
+        UsageError: an argument, a setting or the data is wrong, or nothing can be scored.
+        RunError: some scores failed. The others are in the result files.
+    """
+    sources, files, names = _listed(weights), _listed(features), _listed(name)
+    if bool(sources) == bool(files):
+        raise UsageError("Give either --weights or --features, as in --weights pixels.")
+    check_names(names, len(sources or files))
+    overrides = parse_overrides(set)
+    entries = resolve_suite(suite, overrides)
+    chosen = distributed.start(device)
+
+    def open_ledgers(models: Sequence[Model]) -> list[Ledger]:
+        for model, given in zip(models, names, strict=False):
+            model.name = given
+        paths, environment = result_paths(models, out), describe_environment(chosen)
+        return [Ledger(*pair, environment, verbose) for pair in zip(models, paths, strict=True)]
+
+    if files:
+        for_images = {
+            "--data": data,
+            "--download": download,
+            "--branch": branch,
+            "--save-features": save_features,
+            "--skip-corrupt": skip_corrupt,
+            **{f"--set {group}.*": overrides.get(group) for group in ("encoder", "extraction")},
+        }
+        if flag := next((flag for flag, value in for_images.items() if value), None):
+            raise UsageError(f"{flag} has no meaning with --features. Drop it, or give --weights.")
+        return _conclude(_score_files(files, entries, chosen, open_ledgers))
+
+    settings = read_settings(overrides.get("encoder"))
+    extraction = validate(ExtractionSettings, overrides.get("extraction", {}), "extraction.")
+    plan = partial(plan_jobs, entries, _listed(data), download=download, skip_corrupt=skip_corrupt)
+    loaded = first_then_others(partial(load_encoders, sources, branch, settings))
+    groups = plan()
+    require_work([job for jobs in groups for job in jobs])
+    encoders = with_random(loaded, partial(_default_random, groups, chosen, settings))
+    ledgers = open_ledgers([encoder.model for encoder in encoders])
+    saved = _features_paths(save_features, ledgers, groups)
+    runs = list(zip(encoders, ledgers, saved, strict=True))
+    # What trains on images takes hours, so every quick score is recorded first.
+    for trains in (False, True):
+        for encoder, ledger, paths in runs:
+            runner = Runner(Extractor(encoder, chosen, extraction), ledger, len(groups) == 1)
+            for jobs, path in zip(groups, paths, strict=True):
+                runner.run(
+                    [j for j in jobs if isinstance(j.benchmark, ImageBenchmark) == trains], path
+                )
+    for ledger in ledgers:
+        ledger.add_means()
+    return _conclude(ledgers)
+
+
+def _listed(value: T | Iterable[T] | None) -> list[T]:
+    if isinstance(value, Iterable) and not isinstance(value, str | nn.Module):
+        return list(value)
+    return [] if value is None else [value]  # type: ignore[list-item]
+
+
+def _default_random(
+    groups: Sequence[Sequence[Job]], device: torch.device, settings: Mapping[str, Any]
+) -> Encoder:
+    """The network that ``train`` would start from on the first dataset."""
+    from sslbench.training.recipes import default_encoder_shape
+
+    dataset = next(job.dataset for jobs in groups for job in jobs if job.dataset)
+    encoder = random_encoder(*default_encoder_shape(dataset, device))
+    return load_encoder(encoder, set={key: settings[key] for key in INPUT_KEYS & settings.keys()})
+
+
+def _features_paths(
+    place: str | Path | None, ledgers: Sequence[Ledger], groups: Sequence[Sequence[Job]]
+) -> list[list[Path | None]]:
+    """For each model and dataset, where its features are saved."""
+    names = [None if all(job.obstacle for job in jobs) else jobs[0].dataset_name for jobs in groups]
+    if not place:
+        return [[None] * len(groups)] * len(ledgers)
+    place = Path(place).expanduser()
+    is_file = place.suffix.lower() == ".npz" and not place.is_dir()
+
+    def path(model: Model, dataset: str) -> Path:
+        return place if is_file else place / file_stem(dataset) / f"{file_stem(model.name)}.npz"
+
+    paths = [[path(ledger.model, name) if name else None for name in names] for ledger in ledgers]
+    used = [path for row in paths for path in row if path]
+    if len(frozenset(used)) < len(used):
+        fix = "Give --save-features a folder." if is_file else "Rename one of the datasets."
+        raise UsageError(f"Several models or datasets would share a file in {place}. {fix}")
+    make_folder(place.parent if is_file else place)
+    return paths
+
+
+def _score_files(
+    paths: Sequence[str | Path],
+    entries: Sequence[Entry],
+    device: torch.device,
+    open_ledgers: _OpenLedgers,
+) -> list[Ledger]:
+    files = [FeaturesFile(path) for path in paths]
+    work = [dict(_file_job(file, entry) for entry in entries) for file in files]
+    for jobs in work:
+        require_work(list(jobs))
+    ledgers = open_ledgers([file.model for file in files])
+    for ledger, jobs in zip(ledgers, work, strict=True):
+        for job, arrays in jobs.items():
+            try:
+                if job.obstacle:
+                    raise job.obstacle
+                score = on_first(partial(score_arrays, job, arrays, device, {}))
+            except Exception as error:
+                if isinstance(error, UsageError) and not is_skip(error):
+                    raise
+                score = job.unfinished(error)
+            ledger.add(score)
+    return ledgers
+
+
+def _file_job(file: FeaturesFile, entry: Entry) -> tuple[Job, Arrays]:
+    job = Job(entry.name, entry.build(), FEATURES)
+    try:
+        arrays = file.arrays_for(entry.name, job.benchmark)
+    except NotApplicable as error:
+        job.obstacle = error
+        return job, {}
+    # Of the features only their number enters the fingerprint, so that models can be paired.
+    job.annotations = {
+        name: np.array(len(array)) if name.endswith(FEATURES) else array
+        for name, array in arrays.items()
+    }
+    return job, arrays
+
+
+def _conclude(ledgers: Sequence[Ledger]) -> list[Path]:
+    scores = [score for ledger in ledgers for score in ledger.scores]
+    if all(score.status == "skipped" for score in scores):
+        raise nothing_scored(scores)
+    for ledger in ledgers:
+        notice(f"Wrote {ledger.path}")
+    if failed := [score for score in scores if score.status == "failed"]:
+        listed = ", ".join(dict.fromkeys(f"{s.benchmark} on {s.dataset}" for s in failed))
+        raise RunError(
+            f"{len(failed)} of {len(scores)} scores failed: {listed}. The first cause: "
+            f"{failed[0].reason}"
+        )
+    return [ledger.path for ledger in ledgers]
