@@ -1,6 +1,7 @@
 """From a user's images, class names and split names to a Dataset."""
 
 import hashlib
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -113,11 +114,19 @@ def stratified_split(whole: Split) -> dict[str, Split]:
 
 
 def _warn_of_lookalikes(name: str, classes: Sequence[str]) -> None:
-    spellings: dict[str, str] = {}
+    spellings: dict[str | float, str] = {}
     for label in classes:
-        if (other := spellings.setdefault(" ".join(label.casefold().split()), label)) != label:
+        if (other := spellings.setdefault(_gist(label), label)) != label:
             warn(f"'{other}' and '{label}' are two classes of {name}. If not, spell them alike.")
             return
+
+
+def _gist(label: str) -> str | float:
+    """What a label has in common with its other spellings: ``Cat`` and ``cat``, 7 and 7.0."""
+    try:
+        return float(label)
+    except ValueError:
+        return " ".join(unicodedata.normalize("NFKC", label).casefold().split())
 
 
 def _used_parts(name: str, parts: Mapping[Role, Part]) -> list[Part]:

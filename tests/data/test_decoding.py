@@ -115,6 +115,8 @@ def test_a_workers_error_is_as_short_as_any_other(tmp_path):
     loader = DataLoader(
         [tmp_path / "bad.jpg"], None, num_workers=1, collate_fn=load, multiprocessing_context="fork"
     )
+    batches = iter(loader)
     with pytest.raises(UnreadableImage) as relayed:
-        list(loader)
+        next(batches)
+    assert list(batches) == []  # Ends the worker, which garbage collection takes 5 s to do.
     assert str(relayed.value) == str(direct.value)

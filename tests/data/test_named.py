@@ -51,6 +51,13 @@ def test_every_dataset_has_a_reader():
     assert list(READERS) == list(catalogue())
 
 
+def test_the_manual_gives_the_counts_that_are_checked():
+    page = (Path(__file__).parents[2] / "docs/datasets.md").read_text("utf-8")
+    for name, entry in catalogue().items():
+        first, second, *_ = entry.counts.values()
+        assert f"| `{name}` | {first:,} / {second:,} |" in page
+
+
 def test_each_checksum_is_the_one_that_torchvision_records():
     source = "".join(file.read_text() for file in Path(datasets.__file__).parent.glob("*.py"))
     checksums = [file.md5 for entry in catalogue().values() for file in entry.downloads if file.md5]
