@@ -33,6 +33,7 @@ _HOMES = {
     "sweep": "sweeps.run",
     "evaluate": "evaluation.run",
     "compare": "reporting.compare",
+    "cluster": "grouping.run",
     "load_encoder": "encoders.loading",
     "inspect": "encoders.inspection",
     "export": "encoders.export",

@@ -4,6 +4,7 @@ import click
 
 from sslbench.cli import options
 from sslbench.console import printable
+from sslbench.errors import UsageError
 
 
 @click.command("inspect")
@@ -15,9 +16,12 @@ def command(file: str, set: tuple[str, ...]) -> None:
 
     FILE is anything that --weights takes. No code from it is run.
     """
-    from sslbench.encoders.inspection import inspect
+    from sslbench.encoders.inspection import REFUSED, inspect
 
-    for title, facts in inspect(file, set=set):
+    groups = inspect(file, set=set)
+    for title, facts in groups.items():
         click.secho(printable(title), bold=True)
         for key, value in facts.items():
             click.echo(printable(f"  {key:<14} {value}"))
+    if not any("architecture" in facts for facts in groups.values()):
+        raise UsageError(next(facts[REFUSED] for facts in groups.values() if REFUSED in facts))

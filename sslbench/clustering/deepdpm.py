@@ -7,13 +7,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from sklearn.decomposition import PCA
 from torch import Tensor
 
+from sslbench.clustering.blocks import most_probable
 from sslbench.clustering.deepdpm_networks import ClusterNet
 from sslbench.clustering.deepdpm_partition import DeepDPMSettings, Partition
-from sslbench.clustering.engines import Rows, as_tensor, unit_rows
+from sslbench.clustering.engines import Rows, as_tensor
 from sslbench.clustering.kmeans import sample_rows
+from sslbench.clustering.reduction import Reduction
 from sslbench.console import progress, warn
 from sslbench.errors import UsageError
 
@@ -22,36 +23,6 @@ __all__ = ["DeepDPMModel", "DeepDPMSettings", "fit_deepdpm"]
 _MOST_ROUNDS = 20
 _LOOK_AHEAD_CLUSTERS = 32
 _MOST_FORCED_ROUNDS = 6
-_BLOCK_ROWS = 4096
-
-
-@dataclass(frozen=True)
-class Reduction:
-    """Maps features (N, D) to centred points (N, d) whose mean variance is 1."""
-
-    centre: Tensor
-    axes: Tensor | None
-    scale: float
-
-    @classmethod
-    def fit(cls, features: Tensor, dimensions: int, seed: int) -> "Reduction":
-        axes = None
-        if features.shape[1] > dimensions:
-            features = unit_rows(features)
-        centre = features.double().mean(dim=0).float()
-        points = features - centre
-        if features.shape[1] > dimensions:
-            axes = torch.zeros(features.shape[1], 1)
-            if points.any():
-                pca = PCA(min(dimensions, len(points)), random_state=seed).fit(points.numpy())
-                axes = as_tensor(pca.components_.T)
-            points = points @ axes
-        return cls(centre, axes, float(points.double().square().mean().sqrt()) or 1.0)
-
-    def __call__(self, features: Rows) -> Tensor:
-        if self.axes is None:
-            return (as_tensor(features).cpu() - self.centre) / self.scale
-        return (unit_rows(features).cpu() - self.centre) @ self.axes / self.scale
 
 
 @dataclass(frozen=True)
@@ -69,10 +40,9 @@ class DeepDPMModel:
         logits: Tensor = self.network(self.reduction(features).to(self.network.bias.device))
         return logits.softmax(dim=1)
 
-    def assign(self, features: Rows) -> Tensor:
-        """(N,) the most probable cluster of any number of rows, on the CPU."""
-        blocks = (features[row : row + _BLOCK_ROWS] for row in range(0, len(features), _BLOCK_ROWS))
-        return torch.cat([self.probabilities(block).argmax(dim=1) for block in blocks]).cpu()
+    def assign(self, features: Rows) -> tuple[Tensor, Tensor]:
+        """Each row's most probable cluster (N,) and its probability (N,), on the CPU."""
+        return most_probable(self.probabilities, features)
 
 
 def fit_deepdpm(

@@ -24,7 +24,7 @@ class DeepDPMSettings(Settings):
     blur: float = Field(default=0.02, ge=1e-4, le=1)
     """Structure finer than this share of the data's variance is ignored. Lower finds more."""
     dimensions: int = Field(default=32, ge=1, le=128)
-    """Wider features are L2-normalised and reduced to this many principal components."""
+    """Wider features are reduced to this many principal components."""
     max_rows: int = Field(default=20_000, ge=1)
     """The fit uses a seeded sample of at most this many rows."""
     max_clusters: int = Field(default=1024, ge=1, le=4096)

@@ -2,29 +2,37 @@
 
 from torch import Tensor, nn
 
-from sslbench.encoders.architectures import backbone_encoder, seeded_encoder
-from sslbench.encoders.backbones import BackboneSettings
+from sslbench.encoders.architectures import SMALL_SIDE, backbone_encoder, seeded_encoder
+from sslbench.encoders.backbones import NARROW, TORCHVISION_RESNETS, BackboneSettings
 from sslbench.encoders.encoder import Encoder
 from sslbench.encoders.sizes import resize
 from sslbench.reporting.schema import Model
 
 PIXELS = "pixels"
-_SIDE = 32
 
 
 class CentredPixels(nn.Module):
     """(N, 3, H, W) to (N, 3072): each image at 32 x 32, less its own mean value."""
 
     def forward(self, images: Tensor) -> Tensor:
-        values = resize(images, (_SIDE, _SIDE)).flatten(1)
+        values = resize(images, (SMALL_SIDE, SMALL_SIDE)).flatten(1)
         return values - values.mean(1, keepdim=True)
 
 
 def pixels_encoder() -> Encoder:
     model = Model(name=PIXELS, arch=PIXELS, source=PIXELS)
-    return Encoder(CentredPixels(), model, (0.0, 0.0, 0.0), (1.0, 1.0, 1.0), _SIDE).seal()
+    return Encoder(CentredPixels(), model, (0.0, 0.0, 0.0), (1.0, 1.0, 1.0), SMALL_SIDE).seal()
 
 
 def random_encoder(backbone: BackboneSettings, input_size: int | None) -> Encoder:
     """An untrained backbone, the same at every call."""
     return seeded_encoder(lambda: backbone_encoder(backbone), input_size)
+
+
+def random_encoder_named(arch: str) -> Encoder:
+    """``random:ARCH``. A name that only timm has needs no ``timm:`` before it."""
+    if arch not in (*TORCHVISION_RESNETS, NARROW):
+        import timm
+
+        arch = f"timm:{arch}" if timm.is_model(arch) else arch
+    return random_encoder(BackboneSettings(arch=arch), SMALL_SIDE if arch == NARROW else None)

@@ -1,18 +1,19 @@
 """From a weights file to the backbones in it, and from one of those to an Encoder."""
 
-import json
 import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from json import JSONDecodeError, loads
 from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import ValidationError
 from torch import Tensor, nn
 
 from sslbench.encoders import branches as branching
-from sslbench.encoders.architectures import backbone_encoder, resnet_encoder
+from sslbench.encoders.architectures import SMALL_SIDE, backbone_encoder, resnet_encoder
 from sslbench.encoders.backbones import BackboneSettings, build_backbone
 from sslbench.encoders.encoder import Encoder
 from sslbench.encoders.formats import METADATA, SUFFIXES, flatten_tensors, read_file
@@ -21,11 +22,15 @@ from sslbench.encoders.options import INPUT_KEYS, EncoderSettings, apply_input_s
 from sslbench.encoders.resnets import infer_shape, refuse_other_networks
 from sslbench.encoders.strict import load_strictly, some_of
 from sslbench.errors import UsageError
+from sslbench.reporting.schema import Model
 from sslbench.settings import validate
 
 OWN_FORMAT = "sslbench"
+CAVEAT = "caveat"
+"""The field of ``Model``, and of a file, that labels a re-implemented method."""
 _OWN_VERSION = 1
-_SMALL_STEM_SIDE = 32
+_RUN_FIELDS = ("group", "seed", "step", "history")
+_EXTRA_TOKEN = r"(?!mask_token)\w+_tokens?$"  # A register or distillation token changes the output.
 
 
 @dataclass
@@ -64,7 +69,7 @@ class Checkpoint:
     def choose(self, wanted: str | None) -> str:
         """The name of the branch that the user asked for, or of the default one."""
         if not self.branches:
-            raise UsageError(self._why_no_backbone())
+            raise UsageError(self.why_no_backbone())
         choices = ", ".join(self.branches)
         if wanted is not None:
             matches = branching.matching_branches(self.branches, wanted)
@@ -98,7 +103,7 @@ class Checkpoint:
         encoder = backbone_encoder(backbone)
         apply_input_settings(encoder, self.settings)
         layers = {name.partition(".")[0] for name in encoder.network.state_dict()}
-        inside = re.compile(rf"{re.escape(prefix)}({any_of(layers)})\.")
+        inside = re.compile(rf"{re.escape(prefix)}(({any_of(layers)})\.|{_EXTRA_TOKEN})")
         return encoder, load_strictly(encoder.network, self.tensors, prefix.__add__, inside.match)
 
     def _load_resnet(self, naming: Naming, prefix: str) -> tuple[Encoder, list[str]]:
@@ -109,7 +114,7 @@ class Checkpoint:
         shape = infer_shape(tensors, naming, settings.depths)
         with torch.device("meta"):
             encoder = resnet_encoder(shape, settings)
-        encoder.input_size = _SMALL_STEM_SIDE if shape.kernel == 3 else None
+        encoder.input_size = SMALL_SIDE if shape.kernel == 3 else None
         apply_input_settings(encoder, {key: values[key] for key in INPUT_KEYS & values.keys()})
         inside = re.compile(rf"{re.escape(prefix)}({any_of(naming.stem + naming.stages)})\.")
         return encoder, load_strictly(
@@ -128,7 +133,8 @@ class Checkpoint:
                 return
         raise errors[0]
 
-    def _why_no_backbone(self) -> str:
+    def why_no_backbone(self) -> str:
+        """The message for a file in which ``search`` found nothing."""
         if not self.tensors:
             return f"{self.label} is no checkpoint: it holds no tensors. Give a file of weights."
         groups = some_of(branching.groups_beside("", self.tensors), 6)
@@ -150,16 +156,19 @@ def open_checkpoint(path: Path, settings: Mapping[str, Any]) -> Checkpoint:
         if isinstance(header.get("format"), str) and header["format"] == OWN_FORMAT:
             _read_own_header(checkpoint, header, path)
             return checkpoint
-        if exported := (header.get(METADATA) or {}).get(OWN_FORMAT):
-            checkpoint.settings = json.loads(exported) | checkpoint.settings
-    except (KeyError, TypeError, AttributeError, StopIteration, json.JSONDecodeError) as error:
-        raise UsageError(f"{path} has a damaged sslbench header ({error!r}).") from error
+        if OWN_FORMAT in (metadata := header.get(METADATA) or {}):
+            _read_export_header(checkpoint, metadata)
+    except (KeyError, TypeError, AttributeError, StopIteration, JSONDecodeError, ValidationError) as error:
+        reason = repr(error).partition("\n")[0]
+        raise UsageError(
+            f"{path} has a damaged sslbench header ({reason}). Copy or export it again."
+        ) from error
     checkpoint.search()
     return checkpoint
 
 
 def _read_own_header(checkpoint: Checkpoint, header: dict[str, Any], path: Path) -> None:
-    if header["version"] != _OWN_VERSION:
+    if header["version"] > _OWN_VERSION:
         raise UsageError(f"{path} was written by a later sslbench. Upgrade to read it.")
     encoder = header["encoder"]
     checkpoint.format = OWN_FORMAT
@@ -167,8 +176,20 @@ def _read_own_header(checkpoint: Checkpoint, header: dict[str, Any], path: Path)
     checkpoint.branches = {name: f"model.{prefix}" for name, prefix in encoder["branches"].items()}
     checkpoint.default = next(iter(checkpoint.branches))
     checkpoint.settings = {key: encoder[key] for key in INPUT_KEYS} | checkpoint.settings
-    checkpoint.record |= {key: header.get(key) for key in ("group", "seed", "history")}
-    checkpoint.record["name"] = f"{path.absolute().parent.resolve().name}-step{header['step']}"
+    # A file that was renamed has probably left its run's folder too.
+    is_in_run = path.name.startswith("checkpoint")
+    run = path.absolute().parent.resolve().name if is_in_run else _stem(path)
+    record = {key: header.get(key) for key in _RUN_FIELDS} | {"name": f"{run}-step{header['step']}"}
+    if header.get(CAVEAT):
+        record[CAVEAT] = str(header[CAVEAT])
+    checkpoint.record |= Model.model_validate(record).model_dump(exclude_unset=True)
+
+
+def _read_export_header(checkpoint: Checkpoint, metadata: dict[str, str]) -> None:
+    stored = EncoderSettings.model_validate(loads(metadata[OWN_FORMAT]))
+    checkpoint.settings = stored.model_dump(exclude_unset=True) | checkpoint.settings
+    if CAVEAT in metadata:
+        checkpoint.record[CAVEAT] = metadata[CAVEAT]
 
 
 def _stem(path: Path) -> str:

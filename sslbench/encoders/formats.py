@@ -11,7 +11,8 @@ import safetensors
 import torch
 from torch import Tensor
 
-from sslbench.encoders.pickles import unpickle
+from sslbench.encoders.old_formats import read_pickles, read_tar
+from sslbench.encoders.pickles import fill, storage_resolver, unpickle
 from sslbench.errors import UsageError
 
 SUFFIXES = (".pth", ".pt", ".tar", ".ckpt", ".torch", ".bin", ".safetensors", ".zip")
@@ -60,10 +61,14 @@ def _read_stream(stream: IO[bytes], path: Path, may_hold_files: bool = True) -> 
     size = stream.seek(0, io.SEEK_END)
     _check_size(size, path)
     stream.seek(0)
-    head = stream.read(64)
+    head = stream.read(512)
     stream.seek(0)
     if head.startswith(b"\x80") and _OLD_FORMAT_MAGIC in head:
-        return "torch, old format", _read_old_format(stream, size)
+        return "torch, old format", read_pickles(stream, size)
+    if head[257:262] == b"ustar":
+        if (content := read_tar(stream, size)) is None:
+            raise UsageError(f"{path} is no checkpoint: it is a tar archive. Unpack it first.")
+        return "torch, tar format", content
     if head.startswith(b"PK\3\4"):
         with zipfile.ZipFile(stream) as archive:
             _check_size(sum(member.file_size for member in archive.infolist()), path)
@@ -96,12 +101,6 @@ def _check_size(size: int, path: Path) -> None:
         )
 
 
-def _fill(storage: Tensor, stream: Any) -> Tensor:
-    if stream.readinto(storage.view(torch.uint8).numpy().data) != storage.nbytes:
-        raise EOFError("a tensor is cut short")
-    return storage
-
-
 def _read_zip_format(archive: zipfile.ZipFile, folder: str, path: Path) -> Any:
     names = archive.namelist()
     if f"{folder}constants.pkl" in names:
@@ -116,27 +115,9 @@ def _read_zip_format(archive: zipfile.ZipFile, folder: str, path: Path) -> Any:
     def read_storage(key: str, dtype: torch.dtype, _: int) -> Tensor:
         member = archive.getinfo(f"{folder}data/{key}")
         with archive.open(member) as stream:
-            return _fill(torch.empty(member.file_size // dtype.itemsize, dtype=dtype), stream)
+            return fill(torch.empty(member.file_size // dtype.itemsize, dtype=dtype), stream)
 
-    return unpickle(io.BytesIO(archive.read(f"{folder}data.pkl")), read_storage)
-
-
-def _read_old_format(stream: IO[bytes], size: int) -> Any:
-    """Before torch 1.6: three header pickles, the content, the storages' keys, their bytes."""
-    storages: dict[str, Tensor] = {}
-
-    def reserve(key: str, dtype: torch.dtype, count: int) -> Tensor:
-        if count * dtype.itemsize > size:
-            raise EOFError("a tensor is cut short")
-        return storages.setdefault(key, torch.empty(count, dtype=dtype))
-
-    *_, content, keys = [unpickle(stream, reserve) for _ in range(5)]
-    if sorted(keys) != sorted(storages):
-        raise EOFError("a tensor has no data")
-    for key in keys:
-        stream.read(8)  # The number of elements, again.
-        _fill(storages[key], stream)
-    return content
+    return unpickle(io.BytesIO(archive.read(f"{folder}data.pkl")), storage_resolver(read_storage))
 
 
 def flatten_tensors(content: Any, path: Path) -> dict[str, Tensor]:
@@ -149,7 +130,7 @@ def flatten_tensors(content: Any, path: Path) -> dict[str, Tensor]:
         before = len(tensors)
         for key, value in _entries(node):
             if isinstance(value, Tensor):
-                tensors[f"{prefix}{key}"] = value
+                tensors[f"{prefix}{key}"] = value.detach()
             elif isinstance(value, dict | list | tuple) and id(value) not in closed:
                 walk(value, prefix if key in _MODULE_SLOTS else f"{prefix}{key}.", depth + 1)
         if len(tensors) > _MOST_TENSORS or depth > _DEEPEST:
@@ -161,6 +142,8 @@ def flatten_tensors(content: Any, path: Path) -> dict[str, Tensor]:
             closed.remove(id(node))
 
     walk(content, "", 0)
+    # A tensor that repeats one value can be far larger than its file.
+    _check_size(sum(tensor.nbytes for tensor in tensors.values()), path)
     return tensors
 
 

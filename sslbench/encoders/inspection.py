@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from sslbench.encoders.branches import groups_beside
-from sslbench.encoders.checkpoints import Checkpoint
+from sslbench.encoders.checkpoints import CAVEAT, Checkpoint
 from sslbench.encoders.encoder import Encoder
 from sslbench.encoders.loading import is_file_source, load_encoder, open_source, read_settings
 from sslbench.encoders.strict import some_of
@@ -14,34 +14,35 @@ from sslbench.errors import UsageError
 from sslbench.settings import Overrides
 
 Facts = dict[str, str]
+REFUSED = "refused"
 
 
-def inspect(source: str | Path, *, set: Overrides | None = None) -> Iterator[tuple[str, Facts]]:
-    """Titled groups of facts: first the file, then each backbone in it.
+def inspect(source: str | Path, *, set: Overrides | None = None) -> dict[str, Facts]:
+    """Groups of facts by title: first the file, then each backbone in it.
+
+    A group whose backbone cannot be loaded gives the reason as ``refused``.
 
     Raises:
-        UsageError: after the facts, if no backbone can be loaded.
+        UsageError: the source cannot be found, or is no checkpoint.
     """
     if not is_file_source(source):
-        yield str(source), _describe_encoder(load_encoder(source, set=set))
-        return
+        return {str(source): _describe_encoder(load_encoder(source, set=set))}
     with torch.random.fork_rng(devices=[]):
         checkpoint = open_source(source, read_settings(set))
-        branches = dict(_describe_branches(checkpoint))
-    if checkpoint.tensors:
-        yield checkpoint.label, _describe_file(checkpoint)
-    yield from branches.items()
-    if all("refused" in facts for facts in branches.values()):
-        checkpoint.load(checkpoint.choose(None))
+        if not checkpoint.tensors:
+            raise UsageError(checkpoint.why_no_backbone())
+        title = f"File {checkpoint.label}"
+        return {title: _describe_file(checkpoint), **dict(_describe_branches(checkpoint))}
 
 
 def _describe_file(checkpoint: Checkpoint) -> Facts:
     facts = {"format": checkpoint.format, "tensors": f"{len(checkpoint.tensors):,}"}
     if not checkpoint.branches:
         facts["groups"] = _counted("", list(checkpoint.tensors))
+        facts[REFUSED] = checkpoint.why_no_backbone()
     elif checkpoint.default is None:
         facts["default branch"] = "none is known: choose one with --branch"
-    for key in ("release", "group", "seed"):
+    for key in ("release", "group", "seed", "step", CAVEAT):
         if checkpoint.record.get(key) is not None:
             facts[key] = str(checkpoint.record[key])
     return facts
@@ -58,7 +59,7 @@ def _describe_branches(checkpoint: Checkpoint) -> Iterator[tuple[str, Facts]]:
         try:
             encoder, used = checkpoint.load(branch)
         except UsageError as error:
-            facts["refused"] = str(error).removeprefix(f"{checkpoint.label}: ")
+            facts[REFUSED] = str(error).removeprefix(f"{checkpoint.label}: ")
         else:
             facts["tensors loaded"] = str(len(used))
             facts["ignored"] = _counted(prefix, sorted(checkpoint.tensors.keys() - used))

@@ -10,8 +10,7 @@ from torch import nn
 
 from sslbench.console import notice, warn
 from sslbench.encoders.architectures import RANDOM
-from sslbench.encoders.backbones import BackboneSettings
-from sslbench.encoders.baselines import PIXELS, pixels_encoder, random_encoder
+from sslbench.encoders.baselines import PIXELS, pixels_encoder, random_encoder_named
 from sslbench.encoders.branches import groups_beside
 from sslbench.encoders.checkpoints import Checkpoint, open_checkpoint
 from sslbench.encoders.encoder import COUNTER, Encoder
@@ -24,8 +23,6 @@ from sslbench.encoders.releases import RELEASES, fetch_release
 from sslbench.encoders.strict import some_of
 from sslbench.errors import UsageError, unknown_name
 from sslbench.settings import Overrides, flatten, parse_overrides, validate
-
-__all__ = ["EncoderSettings", "is_file_source", "load_encoder", "open_source", "read_settings"]
 
 _RUN_CHECKPOINT = "checkpoint.pth"
 _SCHEMES = (f"{RANDOM}:", "timm:", "hf:")
@@ -119,7 +116,11 @@ def _warn_of_assumptions(encoder: Encoder, has_counters: bool) -> None:
     """Say when a file shows signs of needing a setting that its tensors cannot reveal."""
     name = encoder.model.name
     for release in RELEASES.values():
-        if release.file_name == encoder.model.source and release.settings:
+        is_applied = all(
+            key in INPUT_KEYS and list(getattr(encoder, key)) == value
+            for key, value in release.settings.items()
+        )
+        if release.file_name == encoder.model.source and not is_applied:
             flags = " ".join(
                 f"--set encoder.{key}={re.sub(r'[][ ]', '', str(value))}"
                 for key, value in release.settings.items()
@@ -140,6 +141,8 @@ def _warn_of_assumptions(encoder: Encoder, has_counters: bool) -> None:
 
 
 def _from_name(source: str, branch: str | None, settings: dict[str, Any]) -> Encoder:
+    if source.startswith("hf:timm/") and not Path(source.removeprefix("hf:")).is_dir():
+        source = source.replace("hf:timm/", "timm:", 1)  # The hub is where timm keeps its models.
     scheme, _, name = source.partition(":")
     if scheme != PIXELS and not name:
         example = {RANDOM: "resnet50", "timm": "resnet50.a1_in1k", "hf": "facebook/dinov2-small"}
@@ -148,7 +151,7 @@ def _from_name(source: str, branch: str | None, settings: dict[str, Any]) -> Enc
     if scheme == PIXELS:
         return pixels_encoder()
     if scheme == RANDOM:
-        encoder = random_encoder(BackboneSettings(arch=name), None)
+        encoder = random_encoder_named(name)
         apply_input_settings(encoder, {key: settings[key] for key in INPUT_KEYS & settings.keys()})
     else:
         _refuse_branch(branch, source)

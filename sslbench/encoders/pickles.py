@@ -29,6 +29,8 @@ _STORAGE_TYPES = {
 
 StorageReader = Callable[[str, torch.dtype, int], Tensor]
 """(key, dtype, number of elements) to that storage as a 1-D tensor."""
+Resolver = Callable[[Any], Any]
+"""A pickle's reference to something stored outside it, to that thing."""
 
 
 class StandIn(dict[Any, Any]):
@@ -66,11 +68,17 @@ def _stand_in_class() -> type:
 
 
 def _view(storage: Tensor, offset: int, shape: Any, strides: Any, *_: Any) -> Tensor:
-    return storage.as_strided(shape, strides, offset)  # torch checks the bounds.
+    # torch checks the bounds.
+    return storage.as_strided(shape, strides, storage.storage_offset() + offset)
 
 
 def _first(tensor: Any, *_: Any) -> Any:
     return tensor
+
+
+def _old_parameter(_: type, tensor: Any = None, *flags: Any) -> Any:
+    """Before torch 1.0 a Parameter was made from its tensor, or made empty and given it as state."""
+    return torch.empty(0) if tensor is None else tensor
 
 
 def _subclass(rebuild: Callable[..., Any], _: Any, arguments: Any, state: Any) -> Any:
@@ -88,7 +96,7 @@ _REBUILDERS: dict[str, Callable[..., Any]] = {
 
 
 class _Unpickler(pickle.Unpickler):
-    read_storage: StorageReader
+    resolve: Resolver
 
     def find_class(self, module: str, name: str) -> Any:
         # Each answer is a new object, since a pickle can set attributes on what it is given.
@@ -96,25 +104,41 @@ class _Unpickler(pickle.Unpickler):
             return lambda *arguments: _REBUILDERS[name](*arguments)
         if module in ("torch", "torch.cuda") and name in _STORAGE_TYPES:
             return _STORAGE_TYPES[name]
+        if (module, name) == ("torch.nn.parameter", "Parameter"):
+            return type(name, (), {"__new__": _old_parameter})
         if name == "getattr":  # How a nested class is named.
             return lambda *_: _stand_in_class()
         return _stand_in_class()
 
     def persistent_load(self, pid: Any) -> Any:
-        if pid[0] == "module":  # The old format wraps the class of a pickled nn.Module.
-            return pid[1]
-        _, dtype, key, _, count, *view = pid
-        storage = self.read_storage(
-            key, dtype if isinstance(dtype, torch.dtype) else torch.uint8, count
-        )
+        return self.resolve(pid)
+
+
+def unpickle(stream: IO[bytes], resolve: Resolver) -> Any:
+    """The next pickle in ``stream``, as builtin values, tensors and stand-ins."""
+    unpickler = _Unpickler(stream, encoding="latin1")
+    unpickler.resolve = resolve
+    return unpickler.load()
+
+
+def storage_resolver(read_storage: StorageReader) -> Resolver:
+    """For the references that ``torch.save`` writes."""
+
+    def resolve(reference: Any) -> Any:
+        if reference[0] == "module":  # The old format wraps the class of a pickled nn.Module.
+            return reference[1]
+        _, dtype, key, _, count, *view = reference
+        storage = read_storage(key, dtype if isinstance(dtype, torch.dtype) else torch.uint8, count)
         if view and view[0]:
             _, offset, length = view[0]
             return storage[offset : offset + length]
         return storage
 
+    return resolve
 
-def unpickle(stream: IO[bytes], read_storage: StorageReader) -> Any:
-    """The next pickle in ``stream``, as builtin values, tensors and stand-ins."""
-    unpickler = _Unpickler(stream, encoding="latin1")
-    unpickler.read_storage = read_storage
-    return unpickler.load()
+
+def fill(storage: Tensor, stream: Any) -> Tensor:
+    """Read a storage's bytes from ``stream``."""
+    if stream.readinto(storage.view(torch.uint8).numpy().data) != storage.nbytes:
+        raise EOFError("a tensor is cut short")
+    return storage

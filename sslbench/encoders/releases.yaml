@@ -108,6 +108,9 @@ moco-v2-800ep:
   description: MoCo-v2, ResNet-50, 800 epochs
   url: https://dl.fbaipublicfiles.com/moco/moco_checkpoints/moco_v2_800ep/moco_v2_800ep_pretrain.pth.tar
   published: {method: MoCo-v2, epochs: 800, multicrop: false}
+moco-v2-200ep-vissl:
+  description: MoCo-v2, ResNet-50, 200 epochs, as retrained with VISSL
+  url: https://dl.fbaipublicfiles.com/vissl/model_zoo/moco_v2_1node_lr.03_step_b32_zero_init/model_final_checkpoint_phase199.torch
 moco-v3-100ep:
   description: MoCo-v3, ResNet-50, 100 epochs
   url: https://dl.fbaipublicfiles.com/moco-v3/r-50-100ep/r-50-100ep.pth.tar

@@ -183,11 +183,11 @@ class _ScaledResNet(ResNet):  # type: ignore[misc]
 
 def _pad_as_tensorflow(network: nn.Module) -> None:
     """Only strided layers with a kernel above 1 pad differently."""
-    from timm.layers import Conv2dSame, MaxPool2dSame
+    from timm.layers import Conv2dSame, create_pool2d
 
     for name, layer in list(network.named_modules()):
         if isinstance(layer, nn.MaxPool2d):
-            network.set_submodule(name, MaxPool2dSame(3, 2))
+            network.set_submodule(name, create_pool2d("max", 3, 2, padding="same"))
         elif isinstance(layer, nn.Conv2d) and layer.stride[0] > 1 and layer.kernel_size[0] > 1:
             channels = layer.in_channels, layer.out_channels
             same = Conv2dSame(*channels, layer.kernel_size[0], 2, groups=layer.groups, bias=False)

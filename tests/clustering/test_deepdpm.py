@@ -23,12 +23,12 @@ def test_finds_unequal_clusters_at_any_scale_and_width(width, scale):
     features, labels = blobs(15 * np.eye(4, width) + 3, [400, 150, 60, 25])
     model = fit(features * scale)
     assert model.clusters == 4
-    assert adjusted_rand_score(labels, model.assign(features * scale)) == 1
+    assert adjusted_rand_score(labels, model.assign(features * scale)[0]) == 1
 
 
 def test_looks_past_a_first_split_that_gains_nothing():
     features, labels = blobs(np.indices((5, 5)).reshape(2, -1).T, 60, spread=0.1)
-    assert adjusted_rand_score(labels, fit(features).assign(features)) > 0.99
+    assert adjusted_rand_score(labels, fit(features).assign(features)[0]) > 0.99
 
 
 @pytest.mark.parametrize(
@@ -64,5 +64,5 @@ def test_published_embeddings(real_data, name, accuracy):
     arrays = np.load(real_data(f"embeddings/{name}.npz"))
     model = fit(arrays["features"])
     assert 9 <= model.clusters <= 11
-    scores = cluster_scores(arrays["labels"], model.assign(arrays["features"]))
+    scores = cluster_scores(arrays["labels"], model.assign(arrays["features"])[0])
     assert scores["accuracy"] >= accuracy

@@ -1,0 +1,54 @@
+"""Clustering without a given K: DeepDPM (Ronen, Finder and Freifeld, CVPR 2022)."""
+
+from collections.abc import Collection
+
+import numpy as np
+from pydantic import Field
+
+from sslbench.clustering.deepdpm import DeepDPMSettings, fit_deepdpm
+from sslbench.clustering.metrics import item_scores
+from sslbench.evaluation.benchmark import Arrays, Benchmark, Context, Outcome, class_indices
+from sslbench.reporting.schema import Metric
+
+
+class DeepDPM(Benchmark):
+    """The number of clusters that DeepDPM finds, and how well they agree with the labels."""
+
+    class Config(DeepDPMSettings, Benchmark.Config):
+        fits: int = Field(default=3, ge=1, le=100)
+        """Scores are the mean of this many fits, seeded from ``seed`` upwards."""
+        seed: int = Field(default=0, ge=0, lt=2**31)
+
+    config: Config
+    incidental = ("seed",)
+
+    def array_names(self, available: Collection[str]) -> tuple[str, ...]:
+        """A file without splits is fitted and scored whole, as in the paper."""
+        is_whole = "features" in available and "test_features" not in available
+        if is_whole:
+            return ("features", "labels")
+        return ("train_features", "test_features", "test_labels")
+
+    def score(self, arrays: Arrays, context: Context) -> Outcome:
+        fitted, scored = ("train_", "test_") if "test_features" in arrays else ("", "")
+        classes, [labels] = class_indices(arrays[f"{scored}labels"])
+        found, fits = [], []
+        for seed in range(self.config.seed, self.config.seed + self.config.fits):
+            model = fit_deepdpm(
+                arrays[f"{fitted}features"], self.config, seed=seed, device=context.device
+            )
+            found.append(float(model.clusters))
+            fits.append(item_scores(labels, model.assign(arrays[f"{scored}features"])[0].numpy()))
+        metrics = {
+            name: context.resampler.mean([fit[name] for fit in fits], signed=name in ("ami", "ari"))
+            for name in ("accuracy", "nmi", "ami", "ari")
+        }
+        metrics["clusters"] = Metric(
+            value=float(np.mean(found)), unit="clusters", runs=found if len(found) > 1 else None
+        )
+        return Outcome(
+            metrics,
+            headline=["accuracy", "nmi", "ari", "clusters"],
+            settings={"fit_split": "train" if fitted else "all"},
+            notes=[f"The labels have {len(classes):,} classes, which the fit is not told."],
+        )

@@ -1,0 +1,53 @@
+"""Features of any width and scale, made into the points that Euclidean clustering works on."""
+
+from dataclasses import dataclass
+
+import torch
+from sklearn.decomposition import PCA
+from torch import Tensor
+
+from sslbench.clustering.blocks import row_blocks
+from sslbench.clustering.engines import Rows, as_tensor, unit_rows
+
+_WIDEST_COORDINATES = 32
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """Maps features (N, D) to centred points (N, d) on the CPU, whose mean variance is 1.
+
+    Narrow features are coordinates, such as UMAP's. Wide ones are an encoder's, which are compared
+    by direction, so they are L2-normalised first.
+    """
+
+    centre: Tensor
+    axes: Tensor | None
+    scale: float
+
+    @classmethod
+    def fit(cls, features: Rows, dimensions: int, seed: int) -> "Reduction":
+        """Keep at most ``dimensions`` principal components."""
+        points = _comparable(features)
+        centre = points.double().mean(dim=0).float()
+        points = points - centre
+        axes = None
+        if points.shape[1] > dimensions:
+            axes = torch.zeros(points.shape[1], 1)
+            if points.any():
+                pca = PCA(min(dimensions, len(points)), random_state=seed)
+                # In float64, where the squares of any float32 values fit.
+                axes = as_tensor(pca.fit(points.double().numpy()).components_.T)
+            points = points @ axes
+        return cls(centre, axes, float(points.double().square().mean().sqrt()) or 1.0)
+
+    def __call__(self, features: Rows) -> Tensor:
+        return torch.cat([self._block(block) for block in row_blocks(features)])
+
+    def _block(self, features: Rows) -> Tensor:
+        points = (_comparable(features) - self.centre) / self.scale
+        return points if self.axes is None else points @ self.axes
+
+
+def _comparable(features: Rows) -> Tensor:
+    rows = as_tensor(features).cpu()
+    return unit_rows(rows) if rows.shape[1] > _WIDEST_COORDINATES else rows

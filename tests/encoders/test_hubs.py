@@ -1,0 +1,122 @@
+"""timm and transformers models: small ones made here, and real ones from the hub."""
+
+import json
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import timm
+import torch
+
+from sslbench import UsageError, export, load_encoder
+
+VIT = "test_vit"  # timm's smallest, with patches of 16 pixels.
+SMALL = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+SMALL |= {"intermediate_size": 8, "image_size": 32, "patch_size": 8}
+
+
+@pytest.fixture(scope="module")
+def transformers():
+    return pytest.importorskip("transformers")
+
+
+def publish(model, folder="model"):
+    model.eval().save_pretrained(folder)
+    steps = {"image_processor_type": "ViTImageProcessor", "image_mean": [0.1, 0.2, 0.3]}
+    Path(folder, "preprocessor_config.json").write_text(json.dumps(steps))
+    return f"hf:{folder}"
+
+
+def test_a_vit_in_a_file_needs_its_architecture(saved):
+    vit, images = timm.create_model(VIT, num_classes=0).eval(), torch.randn(2, 3, 160, 160)
+    teacher = {f"backbone.{name}": tensor for name, tensor in vit.state_dict().items()}
+    file = saved({"student": {n: t + 1 for n, t in teacher.items()}, "teacher": teacher})
+    with pytest.raises(UsageError, match=r"encoder\.arch=timm:NAME"):
+        load_encoder(file)
+    arch = {"arch": f"timm:{VIT}"}
+    encoder = load_encoder(file, set=arch)
+    torch.testing.assert_close(encoder(images), vit(images))
+    assert (encoder.model.pooling, encoder.conditions) == ("cls", {"patch_size": 16})
+    assert load_encoder(export(file, set=arch)).model.sha256 == encoder.model.sha256
+    with pytest.raises(UsageError, match=r"does not: backbone\.register_tokens"):
+        load_encoder(saved(teacher | {"backbone.register_tokens": torch.ones(4)}), set=arch)
+
+
+@pytest.mark.parametrize("size", [(224, 224), (37, 100), (5, 5)])
+def test_a_vit_takes_any_size(size):
+    assert load_encoder(f"random:{VIT}")(torch.randn(1, 3, *size)).shape == (1, 64)
+
+
+@pytest.mark.parametrize("in_bottleneck", [False, True])
+def test_a_transformers_resnet_keeps_its_stride(in_bottleneck, transformers, probe):
+    config = transformers.ResNetConfig(
+        embedding_size=4,
+        hidden_sizes=[16, 32, 64, 128],
+        depths=[1, 2, 1, 1],
+        downsample_in_bottleneck=in_bottleneck,
+    )
+    model = transformers.ResNetForImageClassification(config)
+    encoder = load_encoder(publish(model))
+    torch.testing.assert_close(encoder(probe), model.resnet(probe).pooler_output.flatten(1))
+    assert (encoder.mean, encoder.std) == ((0.1, 0.2, 0.3), (0.5, 0.5, 0.5))
+
+
+def test_a_transformers_vit_gives_its_class_token_and_loads_strictly(transformers):
+    model = transformers.ViTForImageClassification(transformers.ViTConfig(**SMALL))
+    encoder, images = load_encoder(publish(model)), torch.randn(2, 3, 32, 32)
+    torch.testing.assert_close(encoder(images), model.vit(images).last_hidden_state[:, 0])
+    assert (encoder.model.name, encoder.model.pooling) == ("hf-model", "cls")
+    assert encoder(torch.randn(1, 3, 45, 70)).shape == (1, 8)
+    assert not torch.allclose(encoder.untrained()(images), encoder(images))
+    state = safetensors.torch.load_file(file := "model/model.safetensors")
+    kept = {name: t.clone() for name, t in state.items() if name != "vit.layernorm.weight"}
+    safetensors.torch.save_file(kept, file, {"format": "pt"})
+    with pytest.raises(UsageError, match=r"lacks layernorm\.weight"):
+        load_encoder("hf:model")
+
+
+def test_code_in_a_repository_is_not_run(transformers):
+    Path("model").mkdir()
+    config = {"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}
+    Path("model/config.json").write_text(json.dumps(config))
+    Path("model/mine.py").write_text("open('ran', 'w').close()")
+    with pytest.raises(UsageError, match="custom code"):
+        load_encoder("hf:model")
+    assert not Path("ran").exists()
+
+
+def test_a_text_model_is_refused(transformers):
+    transformers.BertConfig().save_pretrained("model")
+    with pytest.raises(UsageError, match="bert model, not an image encoder"):
+        load_encoder("hf:model")
+
+
+@pytest.mark.network
+@pytest.mark.usefixtures("transformers")
+def test_microsofts_resnet50_is_timms(probe, assert_features):
+    with torch.no_grad():
+        expected = timm.create_model("resnet50.a1_in1k", True, num_classes=0).eval()(probe)
+    for source in ("hf:microsoft/resnet-50", "timm:resnet50.a1_in1k"):
+        encoder = load_encoder(source)
+        assert_features(encoder, expected)
+        assert (encoder.model.source, encoder.model.pooling) == (source, "average")
+
+
+@pytest.mark.network
+def test_the_real_files_of_timm_and_transformers_hold_one_network():
+    from huggingface_hub import hf_hub_download
+
+    first, second = (
+        load_encoder(hf_hub_download(repository, "model.safetensors")).model
+        for repository in ("microsoft/resnet-50", "timm/resnet50.a1_in1k")
+    )
+    assert (first.arch, first.sha256) == ("resnet50", second.sha256)
+
+
+@pytest.mark.network
+def test_dinov2_gives_its_class_token(transformers):
+    encoder, images = load_encoder("hf:facebook/dinov2-small"), torch.randn(1, 3, 56, 84)
+    model = transformers.AutoModel.from_pretrained("facebook/dinov2-small")
+    torch.testing.assert_close(encoder(images), model(images).last_hidden_state[:, 0])
+    assert (encoder.model.pooling, encoder.conditions) == ("cls", {"patch_size": 14})
+    assert encoder(torch.randn(1, 3, 32, 75)).shape == (1, 384)

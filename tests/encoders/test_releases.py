@@ -1,0 +1,82 @@
+import csv
+import subprocess
+import sys
+import threading
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
+from importlib.resources import files
+
+import pytest
+
+from sslbench import RunError, UsageError, load_encoder
+from sslbench.encoders.loading import read_settings
+from sslbench.encoders.releases import RELEASES, release_path
+
+SWAV = "swav-800ep"
+
+
+@pytest.fixture
+def hosted(tmp_path, monkeypatch):
+    """Points SwAV's release at the file `hosted.pth` on a server on this machine."""
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    with HTTPServer(("127.0.0.1", 0), handler) as http:
+        url = f"http://127.0.0.1:{http.server_port}/hosted.pth?dl=1"
+        monkeypatch.setitem(RELEASES, SWAV, RELEASES[SWAV].model_copy(update={"url": url}))
+        threading.Thread(target=http.serve_forever, args=(0.01,), daemon=True).start()
+        yield
+        http.shutdown()
+
+
+@pytest.mark.usefixtures("hosted")
+def test_a_release_is_fetched_once_and_brings_its_settings(shallow, probe, saved, assert_features):
+    file = saved(shallow.under("module."), "hosted.pth")
+    encoder = load_encoder(SWAV)
+    assert_features(encoder, shallow.features(probe))
+    assert (encoder.model.name, encoder.model.release) == (SWAV, SWAV)
+    assert encoder.std == (0.228, 0.224, 0.225)
+    file.unlink()
+    assert load_encoder(SWAV, set=["std=1,1,1"]).std == (1, 1, 1)
+
+
+@pytest.mark.usefixtures("hosted")
+def test_a_failed_download_says_where_to_put_the_file():
+    with pytest.raises(RunError, match="404") as error:
+        load_encoder(SWAV)
+    assert str(release_path(SWAV)) in str(error.value)
+    assert not release_path(SWAV).exists()
+
+
+def test_a_host_that_needs_a_browser_is_named(shallow, probe, saved, assert_features):
+    path = release_path("byol-1000ep")
+    with pytest.raises(UsageError, match="without a browser") as error:
+        load_encoder("byol-1000ep")
+    assert str(path) in str(error.value)
+    path.parent.mkdir(parents=True)
+    saved(shallow.state, path)
+    assert_features(load_encoder("byol-1000ep"), shallow.features(probe, same=True))
+
+
+def test_a_file_with_a_releases_name_gets_a_hint_that_works(shallow, saved, capsys):
+    file = saved({"state_dict": shallow.state}, "resnet50-1x.pth")
+    assert load_encoder(file).model.release is None
+    hint = capsys.readouterr().err.partition("it needs ")[2].strip(".\n").split()
+    encoder = load_encoder(file, set=hint[1::2])
+    assert (encoder.mean, encoder.std) == ((0, 0, 0), (1, 1, 1))
+    assert "Warning" not in capsys.readouterr().err
+
+
+def test_releases_have_valid_settings_and_rows_of_published_scores():
+    table = (files("sslbench.reporting") / "published.csv").read_text(encoding="utf-8")
+    rows = {(r["method"], r["epochs"], r["multicrop"]) for r in csv.DictReader(table.splitlines())}
+    for name, release in RELEASES.items():
+        assert read_settings(release.settings).keys() == release.settings.keys()
+        assert release.url.startswith("https://")
+        if row := release.published:
+            assert (row.method, str(row.epochs), "yes" if row.multicrop else "no") in rows, name
+            assert release.description.startswith(f"{row.method}, ResNet-50,")
+
+
+def test_the_list_needs_no_torch():
+    code = "import sys, sslbench.encoders.releases; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -1,0 +1,46 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    """What two gloo processes make of toy.py. Batches of 13 and 301 test images split unevenly."""
+    folder = tmp_path_factory.mktemp("torchrun")
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+    command = [*torchrun, "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    done = subprocess.run(
+        [*command, Path(__file__).with_name("toy.py")],
+        cwd=folder,
+        env=os.environ | {"SSLBENCH_CACHE": str(folder), "OMP_NUM_THREADS": "1"},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert done.returncode == 0, done.stderr
+    return torch.load(folder / "results.pt")
+
+
+@pytest.mark.parametrize("case", ["views", "cached", "tuned"])
+def test_two_processes_train_and_score_as_one(results, toy, case):
+    weights, test_images, top1 = results[case]
+    alone, _, top1_alone = toy.trained(*toy.SHARED[case])
+    torch.testing.assert_close(weights, alone, atol=1e-5, rtol=1e-4)
+    assert test_images == 301
+    assert top1 == top1_alone
+
+
+def test_a_signal_to_one_process_stops_both_and_they_resume_exactly(results):
+    torch.testing.assert_close(results["resumed"], results["tuned"], atol=0, rtol=0)
+
+
+def test_an_unreadable_image_stops_both(results):
+    assert results["errors"] == ["Cannot read image 7."] * 2
+
+
+def test_a_stand_in_stays_out_of_batch_norm(results):
+    assert results["normalised"].flatten().tolist() == pytest.approx([-1, 1])
