@@ -116,6 +116,10 @@ class SVM(Benchmark):
         train_labels, test_labels = _label_matrices(arrays["train_labels"], arrays["test_labels"])
         is_positive = train_labels == 1
         counted = (test_labels != 0) | (config.difficult == "negative")
+        if not (counted & (test_labels != 1)).any() and config.difficult == "ignore":
+            raise UsageError(
+                "With svm.difficult=ignore no test label is negative. Write negatives as -1."
+            )
         has_both = is_positive.any(0) & ~is_positive.all(0)
         scored = np.flatnonzero(has_both & (test_labels == 1).any(0))
         if not len(scored) or len(test_labels) < 2:

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any
 
 import numpy as np
@@ -88,10 +89,10 @@ class FeatureFile:
                 np.lib.format.read_magic(file)
                 (rows, width), _, dtype = np.lib.format.read_array_header_1_0(file)
                 start, size = file.tell(), os.fstat(file.fileno()).st_size
-        except (FileNotFoundError, ValueError):
+        except (FileNotFoundError, ValueError, SyntaxError, TokenError):
             return 0, 0
         row_bytes = width * _FLOAT.itemsize
-        done = (size - start) // row_bytes
-        if rows != self.rows or dtype != _FLOAT or done > rows:
+        if rows != self.rows or dtype != _FLOAT or not 0 < size - start <= rows * row_bytes:
             return 0, 0
+        done = (size - start) // row_bytes
         return done, start + done * row_bytes

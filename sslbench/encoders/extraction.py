@@ -1,13 +1,15 @@
 """Features for requests: from the cache, or extracted by all processes and then cached."""
 
 import os
+import shutil
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import mkdtemp
 
 import torch
 from torch.utils.data import DataLoader
@@ -50,8 +52,9 @@ class Extractor:
         }
         sha256 = encoder.model.sha256
         self.key = content_key(_VERSION, sha256, self.conditions) if sha256 else None
-        self._scratch = None if sha256 else TemporaryDirectory(ignore_cleanup_errors=True)
-        self._folder = Path(self._scratch.name) if self._scratch else cache_root() / "features"
+        self._folder = cache_root() / "features" if sha256 else Path(mkdtemp(prefix="sslbench-"))
+        if not sha256:
+            weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
         self._embed = Embedder(encoder, device, settings)
 
     def extract(self, requests: Sequence[Request], label: str = "images") -> list[Features]:
@@ -152,8 +155,3 @@ def _worker_count(on_cpu: bool) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     share = (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     return min(_MOST_WORKERS, share // 4 if on_cpu else share)
-
-
-def extract(encoder: Encoder, requests: Sequence[Request], device: torch.device) -> list[Features]:
-    """``Extractor.extract`` with the default settings."""
-    return Extractor(encoder, device).extract(requests)

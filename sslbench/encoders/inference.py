@@ -45,7 +45,7 @@ class Embedder:
         """uint8 (N, H, W, 3) to float32 (N, D) on the CPU."""
         pixels = pixels.to(self.device, non_blocking=True)
         try:
-            with torch.no_grad(), _exact_float32():
+            with torch.no_grad(), exact_float32():
                 parts = [self._batch(batch, view) for batch in pixels.split(self._size(pixels))]
         except torch.OutOfMemoryError as error:
             raise RunError(
@@ -69,7 +69,7 @@ class Embedder:
     def _batch(self, pixels: Tensor, view: Preprocessing) -> Tensor:
         images = normalise(pixels, self._mean, self._std)
         if self._network is None:
-            self._network, self._layout = _fastest(self.encoder.eval(), images[:2])
+            self._network, self._layout = fastest(self.encoder.eval(), images[:2])
         dtype = getattr(torch, self.settings.precision)
         with torch.autocast(self.device.type, dtype, enabled=dtype != torch.float32):
             scales = [
@@ -80,7 +80,7 @@ class Embedder:
 
 
 @contextmanager
-def _exact_float32() -> Iterator[None]:
+def exact_float32() -> Iterator[None]:
     """cuDNN otherwise rounds float32 convolutions to the 10 bits of TF32."""
     convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
     before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
@@ -90,7 +90,7 @@ def _exact_float32() -> Iterator[None]:
         convolutions.fp32_precision = before
 
 
-def _fastest(encoder: Encoder, probe: Tensor) -> tuple[nn.Module, torch.memory_format]:
+def fastest(encoder: Encoder, probe: Tensor) -> tuple[nn.Module, torch.memory_format]:
     """A channels-last copy with BatchNorm folded, if it answers ``probe`` as the encoder does."""
     try:
         plain = copy.deepcopy(encoder).to(probe.device)

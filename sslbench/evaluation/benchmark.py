@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from pydantic import AfterValidator, Field, JsonValue, PositiveInt
 
 from sslbench.data.dataset import Dataset, Split
+from sslbench.data.imagenet import LISTS
 from sslbench.encoders.encoder import Encoder
 from sslbench.encoders.requests import Request
 from sslbench.errors import UsageError
@@ -123,6 +124,10 @@ def labelled_split(dataset: Dataset, name: str, *, multilabel: bool = False) -> 
     if not any(split.labels is not None for split in dataset.splits.values()):
         raise NotApplicable("It needs labels, such as a folder for each class.")
     split = dataset.splits.get(name)
+    if split is None and dataset.is_named and dataset.name == "imagenet" and name in LISTS:
+        raise NotApplicable(
+            f"It needs SimCLR's list {LISTS[name]} in ImageNet's folder. --download fetches it."
+        )
     if split is None or split.labels is None or not len(split):
         raise NotApplicable(f"It needs labelled images in a '{name}' split.")
     if not multilabel:

@@ -73,6 +73,13 @@ def is_skip(error: Exception) -> bool:
     return isinstance(error, NotApplicable | DatasetAbsent)
 
 
+def require_paths(data: Sequence[str | Path]) -> None:
+    """Report a mistyped --data before any weights are downloaded."""
+    for source in data:
+        if dataset_name(source) is None and not Path(source).expanduser().exists():
+            open_dataset(source)
+
+
 def plan_jobs(
     entries: Sequence[Entry], data: Sequence[str | Path], *, download: bool, skip_corrupt: bool
 ) -> list[list[Job]]:
@@ -83,7 +90,7 @@ def plan_jobs(
     """
     wanted = _wanted(entries, data, download)
     groups = []
-    # A wrong path is reported before anything is downloaded.
+    # A fault in the user's own files is reported before any dataset is downloaded.
     for source in sorted(wanted, key=lambda source: dataset_name(source) is not None):
         opening = partial(open_dataset, source, download=download, skip_corrupt=skip_corrupt)
         try:

@@ -77,7 +77,9 @@ class Ledger:
                 if not members or members[-1] not in self.scores:
                     continue
                 alike = {s.dataset: s for s in members if _protocol(s) == _protocol(members[-1])}
-                if len(alike) == len(datasets):
+                if lacking := ", ".join(d for d in datasets if d not in alike):
+                    notice(f"{self.model.name} has no {benchmark} {name} yet: it lacks {lacking}.")
+                else:
                     means.append(_mean(name, [alike[dataset] for dataset in datasets]))
         return means
 

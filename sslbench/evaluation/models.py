@@ -48,6 +48,12 @@ def with_random(loaded: Sequence[Encoder | None], alone: Callable[[], Encoder]) 
     return [random() if encoder is None else encoder for encoder in loaded]
 
 
+def recorded_model(encoder: Encoder) -> Model:
+    """A user's module has no hash to cache by, but its tensors still tell whose file this is."""
+    model = encoder.model
+    return model if model.sha256 else model.model_copy(update={"sha256": encoder.digest()})
+
+
 def check_names(names: Sequence[str], models: int) -> None:
     if names and len(names) != models:
         raise UsageError(

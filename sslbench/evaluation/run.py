@@ -21,13 +21,21 @@ from sslbench.encoders.options import INPUT_KEYS
 from sslbench.errors import RunError, UsageError
 from sslbench.evaluation.benchmark import Arrays, ImageBenchmark, NotApplicable
 from sslbench.evaluation.feature_files import FEATURES, FeaturesFile
-from sslbench.evaluation.jobs import Job, is_skip, nothing_scored, plan_jobs, require_work
+from sslbench.evaluation.jobs import (
+    Job,
+    is_skip,
+    nothing_scored,
+    plan_jobs,
+    require_paths,
+    require_work,
+)
 from sslbench.evaluation.ledger import Ledger, describe_environment
 from sslbench.evaluation.models import (
     Weights,
     check_names,
     file_stem,
     load_encoders,
+    recorded_model,
     result_paths,
     with_random,
 )
@@ -106,12 +114,13 @@ def evaluate(
 
     settings = read_settings(overrides.get("encoder"))
     extraction = validate(ExtractionSettings, overrides.get("extraction", {}), "extraction.")
-    plan = partial(plan_jobs, entries, _listed(data), download=download, skip_corrupt=skip_corrupt)
+    datasets = _listed(data)
+    require_paths(datasets)
     loaded = first_then_others(partial(load_encoders, sources, branch, settings))
-    groups = plan()
+    groups = plan_jobs(entries, datasets, download=download, skip_corrupt=skip_corrupt)
     require_work([job for jobs in groups for job in jobs])
     encoders = with_random(loaded, partial(_default_random, groups, chosen, settings))
-    ledgers = open_ledgers([encoder.model for encoder in encoders])
+    ledgers = open_ledgers([recorded_model(encoder) for encoder in encoders])
     saved = _features_paths(save_features, ledgers, groups)
     runs = list(zip(encoders, ledgers, saved, strict=True))
     # What trains on images takes hours, so every quick score is recorded first.

@@ -6,8 +6,9 @@ import shutil
 import uuid
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from functools import partial
+from functools import cache, partial
 from importlib.metadata import version
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -26,12 +27,22 @@ from sslbench.files import make_folder, write_text
 from sslbench.locations import cache_root
 from sslbench.reporting.schema import Score
 
+_SCORING_PACKAGES = ("benchmarks", "clustering", "evaluation", "transfer")
+
 
 def score_arrays(
     job: Job, arrays: Arrays, device: torch.device, conditions: dict[str, Any]
 ) -> Score:
     context = Context(device, Resampler(job.fingerprint), job.dataset)
     return job.finished(job.benchmark.score(arrays, context), conditions)
+
+
+@cache
+def _scoring_code() -> str:
+    """A hash of the code behind the scores, which a checkout changes without a new version."""
+    sources = (file for name in _SCORING_PACKAGES for file in files(f"sslbench.{name}").iterdir())
+    texts = sorted(file.read_text("utf-8") for file in sources if file.name.endswith(".py"))
+    return content_key(version("sslbench"), texts)
 
 
 class Runner:
@@ -132,7 +143,7 @@ class Runner:
         if self.extractor.key is None:
             return None
         kind = type(job.benchmark)
-        code = [job.name, kind.version, version("sslbench")]
+        code = [job.name, kind.version, _scoring_code()]
         with suppress(OSError, TypeError):
             code.append(Path(inspect.getfile(kind)).read_text(encoding="utf-8", errors="replace"))
         data = job.unfinished(UsageError()).model_dump(), job.fingerprint

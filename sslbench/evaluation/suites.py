@@ -13,11 +13,12 @@ from sslbench import plugins
 from sslbench.console import warn
 from sslbench.data.dataset import Dataset
 from sslbench.encoders.inference import ExtractionSettings
+from sslbench.encoders.options import EncoderSettings
 from sslbench.errors import UsageError, unknown_name
 from sslbench.evaluation.benchmark import Benchmark
 from sslbench.settings import flatten, merge, setting_keys, unknown_setting, validate
 
-_OTHER_GROUPS = ("encoder", "extraction")
+_OTHER_GROUPS = {"encoder": EncoderSettings, "extraction": ExtractionSettings}
 
 
 @cache
@@ -54,11 +55,8 @@ def resolve_suite(suite: str | Iterable[str], overrides: Mapping[str, Any]) -> l
     for reference in _references(suite):
         kind = plugins.load("benchmark", reference, Benchmark)
         name = to_snake(kind.__name__) if ":" in reference else reference
-        if ":" in reference and name in {
-            *plugins.registered("benchmark"),
-            *_OTHER_GROUPS,
-            *entries,
-        }:
+        taken = {*plugins.registered("benchmark"), *_OTHER_GROUPS, *entries}
+        if ":" in reference and name in taken:
             raise UsageError(f"The name '{name}' is taken. Rename the class in {reference}.")
         entries[name] = Entry(name, kind, overrides.get(name, {}))
     _check_groups(overrides, entries)
@@ -92,7 +90,6 @@ def _check_groups(overrides: Mapping[str, Any], entries: Mapping[str, Entry]) ->
             Entry(group, plugins.load("benchmark", group, Benchmark), values).build()
             warn(f"The settings of {group} have no effect, since --suite does not include it.")
             continue
-        known = list(setting_keys(ExtractionSettings, "extraction."))
-        for entry in entries.values():
-            known += setting_keys(entry.kind.Config, f"{entry.name}.")
+        kinds = _OTHER_GROUPS | {name: entry.kind.Config for name, entry in entries.items()}
+        known = [key for name, kind in kinds.items() for key in setting_keys(kind, f"{name}.")]
         raise unknown_setting(next(iter(flatten({group: values})), group), known)

@@ -13,7 +13,7 @@ from sslbench.devices import autocast, send
 from sslbench.encoders.cache import Features
 from sslbench.encoders.encoder import Encoder
 from sslbench.encoders.extraction import Extractor
-from sslbench.encoders.inference import ExtractionSettings, _exact_float32, _fastest
+from sslbench.encoders.inference import ExtractionSettings, exact_float32, fastest
 from sslbench.encoders.requests import Request
 from sslbench.transfer.job import Job, Rows, own_share
 from sslbench.transfer.memory import require_memory
@@ -22,7 +22,6 @@ from sslbench.transfer.views import TrainViews, view_side
 
 __all__ = ["Backbone", "Feed", "Tuned", "exact_float32", "frozen_backbone"]
 
-exact_float32 = _exact_float32
 Feed = Callable[[int, Sequence[Rows]], Generator[Tensor, None, None]]
 """From an epoch and batches of it to this process's inputs for each, on the device."""
 
@@ -60,7 +59,7 @@ class Backbone(ABC):
         side = view_side(encoder)
         self._probe = torch.randn(2, 3, side, side, generator=torch.Generator()).to(device)
         with torch.no_grad(), exact_float32():
-            network, self._layout = _fastest(encoder.eval(), self._probe)
+            network, self._layout = fastest(encoder.eval(), self._probe)
             self._frozen = _InPrecision(network, self._layout, settings.precision)
             self.width: int = self._frozen(self._probe).shape[1]
         self._test_features: list[Features] | None = None
