@@ -40,6 +40,33 @@ def golden():
 
 
 @pytest.fixture(scope="session")
+def golden_case(golden):
+    """`golden_case("swav", torch.float32)` gives a method's file as tensors and plain scalars.
+
+    `case.check(loss=...)` compares with the stored outputs, at the tolerance of that precision.
+    """
+    import torch
+
+    tolerances = {torch.float64: (1e-10, 1e-8), torch.float32: (1e-6, 1e-4)}
+
+    class Case(dict):
+        def __init__(self, name, dtype):
+            self.stored, (self.atol, self.rtol) = golden(f"methods/{name}"), tolerances[dtype]
+            for key, array in self.stored.items():
+                tensor = torch.tensor(array, dtype=dtype if array.dtype.kind == "f" else None)
+                self[key] = tensor if array.ndim else array.item()
+
+        def check(self, **outputs):
+            for key, found in outputs.items():
+                assert found.shape == self.stored[key].shape, key
+                np.testing.assert_allclose(
+                    found.detach().numpy(), self.stored[key], self.rtol, self.atol, err_msg=key
+                )
+
+    return Case
+
+
+@pytest.fixture(scope="session")
 def real_data():
     """`real_data("cifar10")` gives that path in the folder of real images, or skips the test."""
 

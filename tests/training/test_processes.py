@@ -1,0 +1,103 @@
+"""Two gloo processes under torchrun, against one."""
+
+import os
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from sslbench import UsageError
+
+SCRIPT = Path(__file__).with_name("two_processes.py")
+METHODS = ("carp", "carl", "swav", "deepcluster-v2", "sela-v2", "dino", "simclr")
+EXACT = {"atol": 1e-10, "rtol": 1e-8}
+
+
+@pytest.fixture(scope="module")
+def cases(golden_case):
+    files = {"carp": "carp_multicrop", "swav": "swav", "dino": "dino"}
+    return {name: dict(golden_case(file, torch.float64)) for name, file in files.items()}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, cases, arguments):
+    folder, runs = tmp_path_factory.mktemp("torchrun"), []
+    for method in METHODS:
+        settings = {"accumulation": 2} if method == "carp" else {}
+        runs += [
+            arguments(method, settings, out=method),
+            arguments(method, settings, out=f"{method}-resumed", max_steps=3),
+            arguments(method, settings, out=f"{method}-resumed", resume=True),
+        ]
+    torch.save({"golden": cases, "runs": runs}, folder / "job.pt")
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+    done = subprocess.run(
+        [*torchrun, "--local-addr=127.0.0.1", "--nproc-per-node=2", SCRIPT],
+        cwd=folder,
+        env=os.environ | {"SSLBENCH_CACHE": str(folder), "OMP_NUM_THREADS": "1"},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert done.returncode == 0, done.stderr
+    return folder
+
+
+@pytest.fixture(scope="module")
+def ranks(folder):
+    return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
+
+
+def joined(ranks, method):
+    """The loss and gradient, as DDP's averaging makes them."""
+    loss = sum(rank[method]["loss"] for rank in ranks) / len(ranks)
+    return loss.item(), torch.cat([rank[method]["gradient"] for rank in ranks], 1) / len(ranks)
+
+
+@pytest.mark.golden
+@pytest.mark.parametrize("method", ["carp", "swav", "dino"])
+def test_losses_and_gradients_are_those_of_one_process(ranks, cases, method):
+    case = cases[method]
+    gradient = case["grad_logits" if method == "swav" else "grad_student_logits"]
+    torch.testing.assert_close(joined(ranks, method), (case["loss"], gradient), **EXACT)
+
+
+@pytest.mark.golden
+def test_batch_statistics_cover_both_processes(ranks, cases):
+    for rank, codes in zip(ranks, cases["swav"]["codes"].chunk(2, dim=1), strict=True):
+        found = rank["carp"]["kl"].item(), rank["swav"]["codes"], rank["dino"]["c"]
+        expected = cases["carp"]["kl"], codes, cases["dino"]["center_after"]
+        torch.testing.assert_close(found, expected, **EXACT)
+
+
+def test_negatives_and_labels_cover_both_processes(ranks, cases):
+    alone = runpy.run_path(SCRIPT)["losses"](**cases)
+    torch.testing.assert_close(joined(ranks, "simclr"), joined([alone], "simclr"), **EXACT)
+    torch.testing.assert_close(ranks[1]["kmeans"][0], alone["kmeans"][0], **EXACT)
+    assert torch.cat([rank["kmeans"][1] for rank in ranks]).equal(alone["kmeans"][1])
+    assert torch.cat([rank["sela"] for rank in ranks]).equal(alone["sela"])
+
+
+def test_every_method_trains_and_resumes_exactly(folder, method, assert_same_run):
+    runs = (torch.load(folder / name / "checkpoint.pth") for name in (f"{method}-resumed", method))
+    resumed, unbroken = runs
+    assert (resumed["step"], resumed["setup"]["processes"]) == (8, 2)
+    assert_same_run(resumed, unbroken)
+    buffers = resumed["process_buffers"], unbroken["process_buffers"]
+    torch.testing.assert_close(*buffers, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(("name", "buffer"), [("swav", "queue"), ("deepcluster-v2", "memory")])
+def test_each_process_keeps_its_own_queue_or_memory(folder, name, buffer):
+    state = torch.load(folder / f"{name}-resumed/checkpoint.pth")
+    first, second = state["model"][buffer], state["process_buffers"][1][buffer]
+    assert (first != second).any(-1).all()
+    torch.testing.assert_close(second.norm(dim=-1), torch.ones(second.shape[:-1]))
+
+
+def test_another_number_of_processes_is_refused(folder, train):
+    with pytest.raises(UsageError, match="it was trained on 2"):
+        train("swav", out=folder / "swav", resume=True)

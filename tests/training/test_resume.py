@@ -1,0 +1,173 @@
+"""Nothing is lost: stopping, killing, running out of space, and going on."""
+
+import json
+import os
+import random
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import sslbench
+from sslbench import RunError, UsageError
+from sslbench.data import loader
+from sslbench.training.trainer import Trainer
+
+CHECKPOINT = Path("run/checkpoint.pth")
+
+
+def wait_for(condition, process):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert process.is_alive(), f"the run ended with status {process.exitcode}"
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
+
+
+def saved_step():
+    return torch.load(CHECKPOINT, weights_only=True)["step"]
+
+
+def test_a_run_stopped_mid_epoch_ends_bit_identical(train, method, assert_same_run):
+    assert train(method, max_steps=3)["step"] == 3
+    assert train(method, max_steps=5, resume=True)["step"] == 5
+    assert_same_run(train(method, resume=True), train(method, out="unbroken"))
+
+
+def test_so_does_one_on_jpegs_with_other_workers(
+    train, method, jpegs, assert_same_run, monkeypatch
+):
+    monkeypatch.setattr(loader, "_MEMORY_BYTES", 0)  # So that the workers decode the files.
+    train(method, {"runtime.workers": 2}, data=jpegs, max_steps=3)
+    resumed = train(method, {"runtime.workers": 0}, data=jpegs, resume=True)
+    assert_same_run(resumed, train(method, {"runtime.workers": 0}, data=jpegs, out="unbroken"))
+
+
+def test_so_does_one_with_accumulation_and_loss_scaling(train, assert_same_run):
+    settings = {"batch_size": 12, "accumulation": 3, "precision": "fp16", "views.size": 8}
+    assert train("swav", settings, max_steps=2)["scaler"]["_growth_tracker"] <= 2
+    resumed, unbroken = train("swav", settings, resume=True), train("swav", settings, out="b")
+    assert_same_run(resumed, unbroken)
+    assert resumed["scaler"] == unbroken["scaler"]
+
+
+def test_the_folder_alone_is_enough_to_resume(train):
+    train("dino", max_steps=2)
+    sslbench.train(out="run", resume=True, device="cpu")
+    assert saved_step() == 8
+
+
+def test_twenty_kills_lose_nothing(train, words, spawn, assert_same_run):
+    settings = {"epochs": 20, "runtime.checkpoint_minutes": 1e-9, "runtime.probe_images": 0}
+    command, chance, during_a_save = [*words("swav", settings), "--resume"], random.Random(0), 0
+    one_thread = "import torch; torch.set_num_threads(1)"
+
+    def scratch_files():
+        return set(Path("run").glob(".checkpoint*"))
+
+    for kill in range(20):
+        old, process = scratch_files(), spawn(command, one_thread)
+        wait_for(lambda old=old: scratch_files() - old, process)
+        if kill % 2:
+            time.sleep(chance.uniform(0, 0.08))
+        process.kill()
+        process.join()
+        during_a_save += bool(scratch_files() - old)
+    assert during_a_save > 0
+    assert 0 < saved_step() < 80
+
+    for finishing in (command, words("swav", settings, out="unbroken")):
+        process = spawn(finishing, one_thread)
+        process.join()
+        assert process.exitcode == 0
+    assert_same_run(torch.load(CHECKPOINT), torch.load("unbroken/checkpoint.pth"))
+    assert not scratch_files()
+    lines = Path("run/metrics.jsonl").read_text().splitlines()
+    assert [json.loads(line)["epoch"] for line in lines] == list(range(1, 21))
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_the_step_in_progress(cli, words, monkeypatch, number):
+    update = Trainer.update
+
+    def update_with_a_signal(self, position):
+        if position.batch == 5:
+            os.kill(os.getpid(), number)
+        update(self, position)
+
+    monkeypatch.setattr(Trainer, "update", update_with_a_signal)
+    stopped = cli(*words())
+    assert (stopped.exit_code, saved_step()) == (128 + number, 6)
+    assert "--resume" in stopped.stderr
+
+
+def test_a_full_disk_leaves_the_previous_checkpoint_whole(train, arguments):
+    resource = pytest.importorskip("resource")
+    train(max_steps=2)
+    before, limits = CHECKPOINT.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) // 2, limits[1]))
+    try:
+        with pytest.raises(RunError, match="previous checkpoint is whole"):
+            sslbench.train(**arguments(resume=True))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert CHECKPOINT.read_bytes() == before
+    assert not list(Path("run").glob(".checkpoint*"))
+    assert train(resume=True)["step"] == 8
+
+
+@pytest.mark.parametrize(("batch", "symptom"), [(5, "loss became nan"), (7, "Weights became")])
+def test_divergence_keeps_the_last_good_checkpoint(cli, words, monkeypatch, batch, symptom):
+    update = Trainer.update
+
+    def diverging_update(self, position):
+        update(self, position)
+        if position.batch == batch:
+            self.method.student.prototypes.data.fill_(torch.nan)
+
+    monkeypatch.setattr(Trainer, "update", diverging_update)
+    failed = cli(*words())
+    assert (failed.exit_code, saved_step()) == (1, 4)
+    assert symptom in failed.stderr
+
+
+def test_a_used_folder_is_not_overwritten(train):
+    train(max_steps=1)
+    with pytest.raises(UsageError, match="Add --resume"):
+        train(max_steps=2)
+    assert saved_step() == 1
+
+
+def test_a_changed_setting_is_named(train):
+    train(max_steps=1)
+    with pytest.raises(UsageError, match=r"method\.block_size was \d+, and is now 4"):
+        train(set={"method.block_size": 4}, resume=True)
+    with pytest.raises(UsageError, match=r"method\.name was carp, and is now swav"):
+        train("swav", resume=True)
+
+
+def test_moved_data_resumes_and_changed_data_does_not(train, images):
+    train(max_steps=1)
+    shutil.copy(images, "moved.npz")
+    assert train(data="moved.npz", max_steps=2, resume=True)["step"] == 2
+    with np.load(images) as arrays:
+        np.savez("moved.npz", images=arrays["images"] // 2, labels=arrays["labels"])
+    with pytest.raises(UsageError, match="not what it was trained on"):
+        train(data="moved.npz", resume=True)
+
+
+def test_weights_alone_do_not_resume_but_initialise(train):
+    first = train("simclr", max_steps=1, out="first")
+    Path("run").mkdir()
+    torch.save(first["model"], CHECKPOINT)
+    with pytest.raises(UsageError, match="--init"):
+        train("simclr", resume=True)
+
+    still = {"optimizer.lr": 1e-12, "optimizer.final_lr": 0}
+    second = train("swav", still, init="first/checkpoint.pth", seed=1, max_steps=1, out="second")
+    name = "student.backbone.conv1.weight"
+    torch.testing.assert_close(second["model"][name], first["model"][name])

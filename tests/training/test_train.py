@@ -1,0 +1,234 @@
+"""``train`` as a user meets it: recipes, settings, logs and mistakes."""
+
+import json
+import math
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import sslbench
+from sslbench import Method, plugins
+from sslbench.data.sources import open_dataset
+from sslbench.settings import merge, validate
+from sslbench.training.batches import BatchStream, Plan
+from sslbench.training.config import config_type
+from sslbench.training.monitor import collapse_symptom
+from sslbench.training.recipes import default_recipe, recipe_names, recipe_values
+from sslbench.training.trainer import Trainer, build_method
+
+CPU, CUDA, META = map(torch.device, ("cpu", "cuda", "meta"))
+
+
+def recipe(method, name, images, settings=None):
+    kind = plugins.load("method", method, Method)
+    identity = {"method.name": method, "data": "", "recipe": name}
+    values = merge(recipe_values(kind, name, images), identity, settings or {})
+    return kind, validate(config_type(kind), values)
+
+
+def test_with_no_data_it_trains_on_digits_and_says_so(cli):
+    done = cli("train", "--method", "carp", "--max-steps", 1, "--device", "cpu")
+    assert (done.exit_code, done.stdout) == (0, f"{Path('runs/carp-digits/checkpoint.pth')}\n")
+    assert "built-in digits" in done.stderr
+    files = {path.name for path in Path("runs/carp-digits").glob("[!.]*")}
+    assert files == {"checkpoint.pth", "config.yaml", "metrics.jsonl"}
+
+
+@pytest.mark.parametrize("images", [20, 600, 1_281_167])
+def test_every_recipe_is_complete_and_fits_its_data(method, images):
+    for name in recipe_names(plugins.load("method", method, Method)):
+        _, config = recipe(method, name, images)
+        if not name.startswith("imagenet") or images > 10**6:
+            plan = Plan.of(config, images, CUDA, 1)
+            assert plan.batch_size * plan.accumulation == config.batch_size <= images
+
+
+def test_the_imagenet_recipe_is_the_papers():
+    _, config = recipe("carp", "imagenet", 1_281_167)
+    assert (config.epochs, config.batch_size, config.backbone.arch) == (200, 4096, "resnet50")
+    assert (config.method.prototypes, config.method.block_size) == (65536, 512)
+    assert [(len(g.numbers), g.size) for g in config.views.groups] == [(2, 224), (6, 96)]
+    assert Plan.of(config, 1_281_167, CUDA, 4).accumulation == 8
+
+
+def test_the_default_recipe_follows_data_and_device(images, flowers):
+    cases = [("digits", CUDA), (images, CUDA), (flowers, CUDA), (flowers, CPU)]
+    found = [default_recipe(open_dataset(str(data)), device) for data, device in cases]
+    assert found == ["tiny", "cifar", "folder", "cpu"]
+
+
+def test_the_imagenet_recipe_takes_a_step_on_photos(flowers):
+    small = {"batch_size": 2, "runtime.workers": 0}
+    path = sslbench.train("carp", data=flowers, recipe="imagenet", set=small, max_steps=1)
+    state = torch.load(path, mmap=True)
+    assert state["model"]["student.prototypes"].shape == (65536, 256)
+    assert state["tally"]["terms"]["loss"] == pytest.approx(math.log(512), abs=1)
+    assert sslbench.load_encoder(path)(torch.zeros(1, 3, 64, 64)).shape == (1, 2048)
+    path.unlink()
+
+
+@pytest.mark.parametrize("variant", [{}, {"optimizer.name": "larc", "optimizer.clip_norm": 1}])
+def test_steps_read_nothing_back_from_the_device(method, images, variant):
+    settings = {"batch_size": 8, "views.local_views": 1, "method.hidden_width": 8} | variant
+    if variant:
+        settings |= {"views": {"hue": 0.1, "grayscale": 1, "blur": [1] * 3, "solarize": [1] * 3}}
+    if method == "swav":
+        settings |= {"method.queue_length": 8, "method.queue_start_epoch": 0}
+    kind, config = recipe(method, "tiny", 36, settings)
+    plan = Plan.of(config, 36, META, 1)
+    trainer = Trainer(build_method(kind, config, plan), config, plan, META)
+    stream = BatchStream(open_dataset(str(images)).splits["train"].images, config, plan, META)
+    [batch] = stream.read(range(5, 6) if variant else range(1))
+    terms = trainer.accumulate(batch, is_last=True)
+    trainer.update(batch.position)
+    assert terms["loss"].is_meta
+
+
+def test_an_epoch_shows_each_image_once_in_an_order_of_its_own(images):
+    _, config = recipe("carp", "tiny", 36, {"batch_size": 8})
+    plan = Plan.of(config, 36, CPU, 1)
+    stream = BatchStream(open_dataset(str(images)).splits["train"].images, config, plan, CPU)
+    epochs = torch.cat([batch.indices for batch in stream.read(range(8))]).view(2, 32).tolist()
+    assert [len(set(epoch)) for epoch in epochs] == [32, 32]
+    assert epochs[0] != epochs[1]
+
+
+def test_accumulation_averages_the_batches_gradients(images):
+    plain = {"optimizer": {"name": "sgd", "lr": 1, "warmup_epochs": 0, "weight_decay": 0}}
+    kind, config = recipe("simclr", "tiny", 36, plain | {"batch_size": 8, "accumulation": 2})
+    plan = Plan.of(config, 36, CPU, 1)
+    trainer = Trainer(build_method(kind, config, plan), config, plan, CPU)
+    stream = BatchStream(open_dataset(str(images)).splits["train"].images, config, plan, CPU)
+    batches, weight = list(stream.read(plan.batches_of(0))), trainer.method.student.head[0].weight
+    [gradient] = torch.autograd.grad(sum(trainer.method(b)["loss"] for b in batches), weight)
+    before = weight.detach().clone()
+    for batch in batches:
+        trainer.accumulate(batch, is_last=batch is batches[-1])
+    trainer.update(batches[0].position)
+    torch.testing.assert_close(weight, before - 8 / 256 * gradient / 2)
+
+
+@pytest.mark.parametrize(
+    "backbone", [{"arch": "resnet18", "small_stem": True}, {"arch": "timm:test_vit"}]
+)
+def test_other_backbones_train_and_load(train, backbone):
+    settings = {"backbone": backbone, "views.size": 32, "views.local_size": 16, "batch_size": 2}
+    state = train("simclr", settings, max_steps=1)
+    loaded = sslbench.load_encoder("run/checkpoint.pth").network.state_dict()
+    torch.testing.assert_close(loaded, {k: state["model"][f"student.backbone.{k}"] for k in loaded})
+
+
+def test_each_epoch_is_logged_to_a_file_and_to_tensorboard(train):
+    train(set={"runtime.tensorboard": True})
+    records = list(map(json.loads, Path("run/metrics.jsonl").read_text().splitlines()))
+    assert [(record["epoch"], record["step"]) for record in records] == [(1, 4), (2, 8)]
+    last = records[-1]
+    assert last["loss"] == pytest.approx(last["consistency"] + last["kl"])
+    assert 0 <= last["assignment_entropy"] <= math.log(last["prototypes_used"]) + 1e-6
+    assert {"embedding_rank", "images_per_second", "data_wait", "knn_student", "knn_teacher"} < {
+        *last
+    }
+    board = EventAccumulator("run/tensorboard").Reload()
+    assert [e.value for e in board.Scalars("loss")] == pytest.approx([r["loss"] for r in records])
+
+
+def test_runs_share_a_group_if_only_their_seeds_differ(train):
+    first, second = (train(seed=seed, max_steps=1, out=str(seed)) for seed in (0, 1))
+    other = train(set={"optimizer.lr": 1}, max_steps=1)
+    assert first["group"] == second["group"] != other["group"]
+    assert not first["model"]["student.prototypes"].equal(second["model"]["student.prototypes"])
+
+
+def test_collapse_needs_two_epochs_of_the_same_symptom():
+    healthy = {"loss": 1.0, "largest_prototype_share": 0.2}
+    pinned, lopsided = healthy | {"loss": 2.001}, healthy | {"largest_prototype_share": 0.95}
+    assert collapse_symptom([pinned, healthy], 2.0) is None
+    assert collapse_symptom([lopsided], 2.0) is None
+    assert "pinned" in collapse_symptom([healthy, pinned, pinned], 2.0)
+    assert "95%" in collapse_symptom([lopsided, lopsided], None)
+
+
+def test_a_collapsed_run_is_told_what_to_try(cli, words):
+    done = cli(*words("swav", {"method.temperature": 1000}))
+    assert "pinned at chance" in done.stderr
+    assert "method.epsilon=0.03" in done.stderr
+
+
+def test_a_dry_run_prints_a_config_that_gives_the_same_run(cli, words, train, assert_same_run):
+    printed = cli(*words("deepcluster-v2"), "--dry-run").stdout
+    assert not Path("run").exists()
+    assert "# Steps: 8 (2 epochs of 4)" in printed
+    assert "images/s" in printed
+    assert yaml.safe_load(printed)["method"]["prototypes"] == 5
+    Path("config.yaml").write_bytes(printed.replace("\n", "\r\n").encode("utf-8-sig"))
+    repeated = torch.load(sslbench.train(config="config.yaml", out="repeated", device="cpu"))
+    original = train("deepcluster-v2")
+    assert_same_run(repeated, original)
+    assert repeated["group"] == original["group"]
+
+
+def test_running_out_of_memory_suggests_what_then_works(cli, words, monkeypatch):
+    accumulate = Trainer.accumulate
+
+    def limited(self, batch, is_last):
+        if len(batch.indices) > 4:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return accumulate(self, batch, is_last)
+
+    monkeypatch.setattr(Trainer, "accumulate", limited)
+    failed = cli(*words())
+    assert failed.exit_code == 1
+    assert "--set batch_size=8 --set accumulation=2" in failed.stderr
+    assert cli(*words(), "--set=accumulation=2", "--max-steps=1").exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--method=crap", "Did you mean 'carp'?"),
+        ("--method=absent.py:Mine", "There is no file absent.py"),
+        ("--data=nowhere/at/all", "nowhere/at/all"),
+        ("--data=empty", "no images"),
+        ("--recipe=imagnet", "Did you mean 'imagenet'?"),
+        ("--set=method.blocksize=4", "Did you mean 'method.block_size'?"),
+        ("--set=lr=1", "Did you mean 'optimizer.lr'?"),
+        ("--set=epochs", "KEY=VALUE"),
+        ("--set=epochs=yes", "expected a number"),
+        ("--set=optimizer.lr=.nan", "optimizer.lr"),
+        ("--set=batch_size=64", "at most 36"),
+        ("--set=accumulation=3", "split evenly"),
+        ("--set=method.block_size=4096", "at most prototypes"),
+        ("--set=backbone.arch=resnet5", "Did you mean 'resnet50'?"),
+        ("--set=views.area=1,0.5", "smaller number first"),
+        ("--config=absent.yaml", "Cannot read absent.yaml"),
+        ("--config=notes.txt", "holds no settings"),
+        ("--init=notes.txt", "notes.txt"),
+        ("--init=random:resnet18", "does not match"),
+        ("--out=notes.txt", "is a file"),
+        ("--device=cuda:99", "not available"),
+        ("--max-steps=0", "1 or more"),
+    ],
+)
+def test_a_mistake_gets_its_cause_and_leaves_nothing_behind(cli, words, flags, message):
+    Path("empty").mkdir()
+    Path("notes.txt").write_text("Not a checkpoint.")
+    refused = cli(*words(), flags)
+    assert refused.exit_code == 2
+    assert message in refused.stderr
+    assert not Path("run").exists()
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_corrupt_image_stops_the_run_with_its_name(cli, words, jpegs, workers):
+    Path("photos").mkdir()
+    for file in sorted(jpegs.iterdir())[:4]:
+        Path("photos", file.name).write_bytes(file.read_bytes())
+    Path("photos/broken.jpg").write_bytes(file.read_bytes()[:700])
+    settings = {"batch_size": 4, "views.size": 66, "runtime.workers": workers}
+    refused = cli(*words("simclr", settings, data="photos"))
+    assert refused.exit_code == 2
+    assert "broken.jpg" in refused.stderr
+    assert "Traceback" not in refused.stderr
