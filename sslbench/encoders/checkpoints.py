@@ -26,10 +26,16 @@ from sslbench.reporting.schema import Model
 from sslbench.settings import validate
 
 OWN_FORMAT = "sslbench"
-CAVEAT = "caveat"
-"""The field of ``Model``, and of a file, that labels a re-implemented method."""
 _OWN_VERSION = 1
-_RUN_FIELDS = ("group", "seed", "step", "history")
+_RUN_FIELDS = ("group", "seed", "step", "history", "caveat")
+_HEADER_FAULTS = (
+    KeyError,
+    TypeError,
+    AttributeError,
+    StopIteration,
+    JSONDecodeError,
+    ValidationError,
+)
 _EXTRA_TOKEN = r"(?!mask_token)\w+_tokens?$"  # A register or distillation token changes the output.
 
 
@@ -102,8 +108,7 @@ class Checkpoint:
     def _load_declared(self, backbone: BackboneSettings, prefix: str) -> tuple[Encoder, list[str]]:
         encoder = backbone_encoder(backbone)
         apply_input_settings(encoder, self.settings)
-        layers = {name.partition(".")[0] for name in encoder.network.state_dict()}
-        inside = re.compile(rf"{re.escape(prefix)}(({any_of(layers)})\.|{_EXTRA_TOKEN})")
+        inside = re.compile(re.escape(prefix) + _own_names(encoder.network))
         return encoder, load_strictly(encoder.network, self.tensors, prefix.__add__, inside.match)
 
     def _load_resnet(self, naming: Naming, prefix: str) -> tuple[Encoder, list[str]]:
@@ -158,7 +163,7 @@ def open_checkpoint(path: Path, settings: Mapping[str, Any]) -> Checkpoint:
             return checkpoint
         if OWN_FORMAT in (metadata := header.get(METADATA) or {}):
             _read_export_header(checkpoint, metadata)
-    except (KeyError, TypeError, AttributeError, StopIteration, JSONDecodeError, ValidationError) as error:
+    except _HEADER_FAULTS as error:
         reason = repr(error).partition("\n")[0]
         raise UsageError(
             f"{path} has a damaged sslbench header ({reason}). Copy or export it again."
@@ -180,22 +185,30 @@ def _read_own_header(checkpoint: Checkpoint, header: dict[str, Any], path: Path)
     is_in_run = path.name.startswith("checkpoint")
     run = path.absolute().parent.resolve().name if is_in_run else _stem(path)
     record = {key: header.get(key) for key in _RUN_FIELDS} | {"name": f"{run}-step{header['step']}"}
-    if header.get(CAVEAT):
-        record[CAVEAT] = str(header[CAVEAT])
     checkpoint.record |= Model.model_validate(record).model_dump(exclude_unset=True)
 
 
 def _read_export_header(checkpoint: Checkpoint, metadata: dict[str, str]) -> None:
     stored = EncoderSettings.model_validate(loads(metadata[OWN_FORMAT]))
     checkpoint.settings = stored.model_dump(exclude_unset=True) | checkpoint.settings
-    if CAVEAT in metadata:
-        checkpoint.record[CAVEAT] = metadata[CAVEAT]
+    checkpoint.record["caveat"] = metadata.get("caveat")
 
 
 def _stem(path: Path) -> str:
     """The name without its suffixes, of which ``.pth.tar`` has two."""
     stem = Path(path.stem)
     return stem.stem if stem.suffix.lower() in SUFFIXES else stem.name
+
+
+def _own_names(network: nn.Module) -> str:
+    """A pattern for the names that lie in this network, and not in its classifier.
+
+    A layer that is empty here counts too: a file that fills it holds another network.
+    """
+    classifier = getattr(network, "pretrained_cfg", {}).get("classifier") or "fc"
+    heads = [classifier] if isinstance(classifier, str) else classifier
+    layers = any_of(name for name, _ in network.named_children())
+    return rf"(?!({any_of(heads)})\.)(({layers})\.|{_EXTRA_TOKEN})"
 
 
 def _prefixes_of(network: nn.Module, tensors: Mapping[str, Tensor]) -> list[str]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sslbench.console import notice, warn
 from sslbench.encoders.backbones import NARROW, TORCHVISION_RESNETS
-from sslbench.encoders.checkpoints import CAVEAT, OWN_FORMAT
+from sslbench.encoders.checkpoints import OWN_FORMAT
 from sslbench.encoders.encoder import COUNTER, Encoder
 from sslbench.encoders.loading import load_encoder
 from sslbench.encoders.namings import BLOCK_PARTS, STAGES, TORCHVISION, Naming
@@ -87,8 +87,8 @@ def _write_safetensors(encoder: Encoder, path: Path, library: str | None) -> Non
     else:
         settings["depths"] = [len(getattr(encoder.network, stage)) for stage in TORCHVISION.stages]
     metadata = {"format": "pt", OWN_FORMAT: json.dumps(settings, sort_keys=True)}
-    if caveat := getattr(encoder.model, CAVEAT, None):
-        metadata[CAVEAT] = caveat
+    if encoder.model.caveat:
+        metadata["caveat"] = encoder.model.caveat
     with atomic_path(path) as scratch:
         scratch.write_bytes(safetensors.torch.save(state, metadata))
     if not is_stock:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from sslbench.encoders.old_formats import read_pickles, read_tar
-from sslbench.encoders.pickles import fill, storage_resolver, unpickle
+from sslbench.encoders.storages import fill, storage_resolver, unpickle_tensors
 from sslbench.errors import UsageError
 
 SUFFIXES = (".pth", ".pt", ".tar", ".ckpt", ".torch", ".bin", ".safetensors", ".zip")
@@ -117,7 +117,9 @@ def _read_zip_format(archive: zipfile.ZipFile, folder: str, path: Path) -> Any:
         with archive.open(member) as stream:
             return fill(torch.empty(member.file_size // dtype.itemsize, dtype=dtype), stream)
 
-    return unpickle(io.BytesIO(archive.read(f"{folder}data.pkl")), storage_resolver(read_storage))
+    return unpickle_tensors(
+        io.BytesIO(archive.read(f"{folder}data.pkl")), storage_resolver(read_storage)
+    )
 
 
 def flatten_tensors(content: Any, path: Path) -> dict[str, Tensor]:

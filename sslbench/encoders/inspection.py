@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from sslbench.encoders.branches import groups_beside
-from sslbench.encoders.checkpoints import CAVEAT, Checkpoint
+from sslbench.encoders.checkpoints import Checkpoint
 from sslbench.encoders.encoder import Encoder
 from sslbench.encoders.loading import is_file_source, load_encoder, open_source, read_settings
 from sslbench.encoders.strict import some_of
@@ -42,7 +42,7 @@ def _describe_file(checkpoint: Checkpoint) -> Facts:
         facts[REFUSED] = checkpoint.why_no_backbone()
     elif checkpoint.default is None:
         facts["default branch"] = "none is known: choose one with --branch"
-    for key in ("release", "group", "seed", "step", CAVEAT):
+    for key in ("release", "group", "seed", "step", "caveat"):
         if checkpoint.record.get(key) is not None:
             facts[key] = str(checkpoint.record[key])
     return facts

@@ -69,6 +69,8 @@ def is_file_source(source: str | Path) -> bool:
 
 def open_source(source: str | Path, settings: Mapping[str, Any]) -> Checkpoint:
     """The checkpoint at a path, in a run's folder, or of a release."""
+    if source == "":  # As from an unset shell variable. It must not mean this folder's run.
+        raise UsageError("The name of the weights is empty. Give a file or a model's name.")
     path = Path(source).expanduser()
     if isinstance(source, str) and source in RELEASES:
         if path.is_file() or (path / _RUN_CHECKPOINT).is_file():
@@ -87,6 +89,8 @@ def open_source(source: str | Path, settings: Mapping[str, Any]) -> Checkpoint:
         path /= _RUN_CHECKPOINT
     if path.is_file():
         return open_checkpoint(path, settings)
+    if re.match(r"https?://", str(source)):
+        raise UsageError(f"{source} is an address. Download the file, and give its path.")
     if isinstance(source, Path) or len(path.parts) > 1 or path.suffix.lower() in SUFFIXES:
         raise UsageError(f"There is no file {source}. Check the path.")
     hint = unknown_name("weights", source, [PIXELS, RANDOM, *RELEASES])
@@ -107,9 +111,29 @@ def _from_checkpoint(checkpoint: Checkpoint, wanted: str | None) -> Encoder:
         f"ignored: {some_of(ignored, 8) or 'nothing'}",
     ]
     notice(f"{encoder.model.name}: {', '.join(facts)}")
-    if not (checkpoint.backbone or checkpoint.settings or encoder.model.release):
+    if checkpoint.backbone:
+        if not checkpoint.settings.keys() & {"mean", "std"}:
+            _warn_of_timms_normalisation(encoder)
+    elif not (checkpoint.settings.keys() - {"input_size"} or encoder.model.release):
         _warn_of_assumptions(encoder, has_counters=any(name.endswith(COUNTER) for name in used))
     return encoder
+
+
+def _flags(settings: Mapping[str, Any]) -> str:
+    """The settings as a user would type them."""
+    values = {key: re.sub(r"[][() ]", "", str(value)) for key, value in settings.items()}
+    return " ".join(f"--set encoder.{key}={value}" for key, value in values.items())
+
+
+def _warn_of_timms_normalisation(encoder: Encoder) -> None:
+    """Self-supervised ViTs take ImageNet's mean and std, and most of timm's own do not."""
+    config = getattr(encoder.network, "pretrained_cfg", {})
+    theirs = {key: tuple(config[key]) for key in ("mean", "std") if key in config}
+    if any(getattr(encoder, key) != value for key, value in theirs.items()):
+        warn(
+            f"{encoder.model.name} runs with ImageNet's mean and std. If these are timm's own "
+            f"weights, it needs {_flags(theirs)}."
+        )
 
 
 def _warn_of_assumptions(encoder: Encoder, has_counters: bool) -> None:
@@ -121,16 +145,13 @@ def _warn_of_assumptions(encoder: Encoder, has_counters: bool) -> None:
             for key, value in release.settings.items()
         )
         if release.file_name == encoder.model.source and not is_applied:
-            flags = " ".join(
-                f"--set encoder.{key}={re.sub(r'[][ ]', '', str(value))}"
-                for key, value in release.settings.items()
-            )
+            flags = _flags(release.settings)
             return warn(f"If {name} is the release '{release.description}', it needs {flags}.")
     if "small_stem" in encoder.conditions:
         warn(
-            f"{name} has a 3x3 stem, so it runs at {encoder.input_size} pixels, with padding 1 and "
-            "ImageNet's mean and std. solo-learn's need --set encoder.stem_padding=2 and their "
-            "dataset's encoder.mean and encoder.std."
+            f"{name} has a 3x3 stem, so it runs at {encoder.input_size} pixels, with padding 1, "
+            "no max-pool and ImageNet's mean and std. solo-learn's need --set "
+            "encoder.stem_padding=2 and their dataset's encoder.mean and encoder.std."
         )
     elif not has_counters:
         warn(

@@ -7,7 +7,7 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
-from sslbench.encoders.pickles import fill, storage_resolver, unpickle
+from sslbench.encoders.storages import fill, storage_resolver, unpickle_tensors
 
 _TAR_MEMBERS = ("storages", "tensors", "pickle")
 
@@ -19,7 +19,7 @@ def read_pickles(stream: IO[bytes], size: int) -> Any:
     def reserve(key: str, dtype: torch.dtype, count: int) -> Tensor:
         return storages.setdefault(key, _empty(count, dtype, size))
 
-    *_, content, keys = [unpickle(stream, storage_resolver(reserve)) for _ in range(5)]
+    *_, content, keys = [unpickle_tensors(stream, storage_resolver(reserve)) for _ in range(5)]
     if sorted(keys) != sorted(storages):
         raise EOFError("a tensor has no data")
     for key in keys:
@@ -41,18 +41,18 @@ def read_tar(stream: IO[bytes], size: int) -> Any:
         def resolve(reference: Any) -> Any:
             return reference[0] if isinstance(reference, tuple) else objects[int(reference)]
 
-        for _ in range(unpickle(storages, resolve)):
-            key, _, dtype = unpickle(storages, resolve)
+        for _ in range(unpickle_tensors(storages, resolve)):
+            key, _, dtype = unpickle_tensors(storages, resolve)
             objects[key] = fill(_empty(_integer(storages), dtype, size), storages)
-        for key, whole, offset, count in unpickle(storages, resolve):
+        for key, whole, offset, count in unpickle_tensors(storages, resolve):
             objects[key] = objects[whole][offset : offset + count]
-        for _ in range(unpickle(tensors, resolve)):
-            key, storage, _ = unpickle(tensors, resolve)
+        for _ in range(unpickle_tensors(tensors, resolve)):
+            key, storage, _ = unpickle_tensors(tensors, resolve)
             rank = _integer(tensors) & 0xFFFFFFFF  # The upper half was never initialised.
             shape, strides = ([_integer(tensors) for _ in range(rank)] for _ in range(2))
             offset = objects[storage].storage_offset() + _integer(tensors)
             objects[key] = objects[storage].as_strided(shape, strides, offset)
-        return unpickle(content, resolve)
+        return unpickle_tensors(content, resolve)
 
 
 def _integer(stream: IO[bytes]) -> int:

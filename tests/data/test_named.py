@@ -7,6 +7,7 @@ import os
 import pickle
 import shutil
 import tarfile
+from argparse import Namespace
 from pathlib import Path
 
 import numpy as np
@@ -98,15 +99,34 @@ class MakesAFolder:
         return os.mkdir, ("ran",)
 
 
-@pytest.mark.parametrize("payload", [MakesAFolder(), np.array([None])], ids=["call", "objects"])
+FOREIGN = [MakesAFolder(), np.array([None]), Namespace(rate=np.float64(1), name=np.str_("a"))]
+
+
+@pytest.mark.parametrize("foreign", FOREIGN, ids=["call", "objects", "namespace"])
 @pytest.mark.parametrize(
-    ("name", "file", "other"),
-    [("cifar100", "train", "test"), ("roxford5k", "gnd_roxford5k.pkl", "jpg")],
+    ("name", "files", "key", "content"),
+    [
+        ("cifar100", ["train", "test"], "data", {"data": noise(1, 3072), "fine_labels": [7]}),
+        (
+            "roxford5k",
+            ["gnd_roxford5k.pkl"],
+            "gnd",
+            {
+                "imlist": ["a"],
+                "qimlist": ["a"],
+                "gnd": [{"easy": [0], "hard": [], "junk": [], "bbx": [0, 0, 1, 1]}],
+            },
+        ),
+    ],
+    ids=["cifar", "oxford"],
 )
-def test_a_pickle_runs_nothing(name, file, other, payload):
-    for path in (file, other):
-        write(catalogue()[name].home / path, pickle.dumps({"data": payload}))
-    with pytest.raises(UsageError, match=f"{file}: it (asks to run|holds an array)"):
+def test_a_pickle_runs_nothing(name, files, key, content, foreign, paint):
+    home = paint(catalogue()[name].home, "jpg/a.jpg")
+    for file in files:
+        write(home / file, pickle.dumps(content | {"more": foreign}))
+    assert [len(split) for split in open_dataset(name).splits.values()] == [1, 1]
+    write(home / files[0], pickle.dumps(content | {key: foreign}))
+    with pytest.raises(UsageError, match=f"Cannot read .*{files[0]}"):
         open_dataset(name)
     assert not Path("ran").exists()
 

@@ -7,6 +7,8 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+LEAST = {"weight": 0.5, "bias": -0.2, "running_mean": -0.5, "running_var": 1}
+
 
 @dataclass
 class KnownResNet:
@@ -59,7 +61,7 @@ def resnet():
         def unit(conv, norm, outputs, inputs, side):
             weight = torch.randn(outputs, inputs, side, side, generator=generator)
             state[f"{conv}.weight"] = weight / math.sqrt(inputs * side**2)
-            for leaf, least in dict(weight=0.5, bias=-0.2, running_mean=-0.5, running_var=1).items():
+            for leaf, least in LEAST.items():
                 state[f"{norm}.{leaf}"] = least + torch.rand(outputs, generator=generator)
             state[f"{norm}.num_batches_tracked"] = torch.tensor(7)
 

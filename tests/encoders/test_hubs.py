@@ -42,6 +42,27 @@ def test_a_vit_in_a_file_needs_its_architecture(saved):
         load_encoder(saved(teacher | {"backbone.register_tokens": torch.ones(4)}), set=arch)
 
 
+def test_a_file_that_fills_a_layer_which_the_architecture_leaves_empty_is_refused(saved):
+    state = timm.create_model(VIT).state_dict() | {"norm_pre.weight": torch.ones(64)}
+    with pytest.raises(UsageError, match=r"does not: norm_pre\.weight"):
+        load_encoder(saved(state), set={"arch": f"timm:{VIT}"})
+
+
+def test_a_classifier_inside_the_pooling_head_is_ignored(saved, probe, assert_features):
+    network = timm.create_model("test_convnext").eval()
+    encoder = load_encoder(saved(network.state_dict()), set={"arch": "timm:test_convnext"})
+    assert_features(encoder, network.forward_head(network.forward_features(probe), pre_logits=True))
+
+
+def test_timms_own_normalisation_is_hinted_at(saved, capsys):
+    file, arch = saved(timm.create_model(VIT).state_dict()), f"arch=timm:{VIT}"
+    assert load_encoder(file, set=[arch]).mean == (0.485, 0.456, 0.406)
+    hint = capsys.readouterr().err.partition("it needs ")[2].strip(".\n").split()
+    encoder = load_encoder(file, set=[arch, *hint[1::2]])
+    assert encoder.mean == encoder.std == (0.5, 0.5, 0.5)
+    assert "Warning" not in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("size", [(224, 224), (37, 100), (5, 5)])
 def test_a_vit_takes_any_size(size):
     assert load_encoder(f"random:{VIT}")(torch.randn(1, 3, *size)).shape == (1, 64)

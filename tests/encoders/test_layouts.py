@@ -303,7 +303,9 @@ def test_objects_of_absent_modules_do_not_stop_the_tensors(
     assert_features(load_encoder(file), shallow.features(probe))
 
 
-_WORDS = st.lists(st.sampled_from(["0", "4", "net", "module", "layer1", "conv1", "é b"]), max_size=3)
+_WORDS = st.lists(
+    st.sampled_from(["0", "4", "net", "module", "layer1", "conv1", "é b"]), max_size=3
+)
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=15)

@@ -16,6 +16,8 @@ from sslbench import UsageError, load_encoder
         (".", "folder with no checkpoint.pth"),
         ("dino-80ep", "Did you mean 'dino-800ep'"),
         ("pixel", "Did you mean 'pixels'"),
+        ("", "is empty"),
+        ("http://127.0.0.1/a.pth", "Download the file"),
         ("zzz", "Give a file, a release"),
         ("random", "as in random:resnet50"),
         ("random:resnet51", "Unknown backbone 'resnet51'. Did you mean"),
@@ -35,7 +37,7 @@ def test_a_wrong_source_names_the_fix(source, message):
         ({"set": ["mean=123,116,103"]}, "encoder.mean"),
         ({"set": ["std=0,1,1"]}, "encoder.std"),
         ({"set": ["padding=same", "stem_padding=2"]}, "Drop encoder.stem_padding"),
-        ({"set": ["arch=resnet-narrow"]}, "resnet-narrow|lacks"),
+        ({"set": ["arch=resnet-narrow"]}, "its architecture does not: layer1.0.bn3"),
         ({"branch": "teacher"}, "one backbone: drop --branch"),
     ],
 )
@@ -120,7 +122,7 @@ def test_a_run_made_here_carries_its_facts(runs, branch, loaded):
     assert model["name"] == f"my_carp-step{stored['step']}"
     assert (model["branch"], model["seed"], len(model["history"])) == (loaded, 5, 1)
     assert all(model[key] == stored[key] for key in ("group", "step", "history"))
-    assert "caveat" not in model
+    assert model["caveat"] is None
 
 
 def test_the_caveat_follows_the_weights_into_an_export(runs, cli):
@@ -129,7 +131,7 @@ def test_the_caveat_follows_the_weights_into_an_export(runs, cli):
     exported = load_encoder("my_carl-step1.safetensors")
     assert exported.model.sha256 == encoder.model.sha256
     for model in (encoder.model, exported.model):
-        assert "re-implementation" in model.model_dump()["caveat"]
+        assert "re-implementation" in model.caveat
 
 
 def test_a_run_is_named_from_any_folder_and_after_renaming(runs, monkeypatch):
