@@ -36,6 +36,7 @@ class Extractor:
     Attributes:
         key: identifies all about the encoder that decides its features. None if its weights are
             unknown; its features then last only as long as this object.
+        is_quiet: show only a progress bar, for an extraction that recurs in every epoch.
     """
 
     def __init__(
@@ -44,6 +45,7 @@ class Extractor:
         settings = settings or ExtractionSettings()
         self.encoder = encoder
         self.device = device
+        self.is_quiet = False
         self.conditions = encoder.conditions | {
             "mean": list(encoder.mean),
             "std": list(encoder.std),
@@ -112,7 +114,8 @@ class Extractor:
         on_cpu = self.device.type == "cpu"
         chunks = Chunks(requests, 256 if is_small else 24 if on_cpu else 64)
         count, processes = len(chunks.indices), distributed.world_size()
-        notice(f"Extracting {self.encoder.model.name} on {label}: {count:,} images")
+        if not self.is_quiet:
+            notice(f"Extracting {self.encoder.model.name} on {label}: {count:,} images")
         is_light = is_small and isinstance(chunks.images, ArrayImages)
         mine = range(distributed.rank(), len(chunks), processes)
         workers = 0 if is_light else min(_worker_count(on_cpu), len(mine) // 4)
