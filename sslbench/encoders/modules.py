@@ -43,6 +43,7 @@ def module_encoder(module: nn.Module, settings: Mapping[str, Any]) -> Encoder:
     # The name keeps the scores of two sets of weights in two files.
     encoder.model.sha256 = encoder.model.release = None
     encoder.model.name += f"-{encoder.digest()[:8]}"
+    encoder.model.source = encoder.model.name  # Still tells them apart under one --name.
     return encoder.cpu().eval()
 
 
