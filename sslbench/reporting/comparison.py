@@ -74,11 +74,11 @@ def _chosen(columns: list[Column], metrics: str | Iterable[str]) -> list[Column]
 
 def _rows(results: Mapping[str, Result], columns: list[Column]) -> list[Row]:
     rows = {name: Row(name, "model", {name: result}) for name, result in results.items()}
-    notes = {protocol: caveats(protocol) for protocol in {column.protocol for column in columns}}
+    notes = caveats(dict.fromkeys(column.protocol for column in columns))
     for column in columns:
         for name, score in column.protocol.scores.items():
             if metric := score.metrics.get(column.metric):
                 if score.fingerprint is None:
                     metric.resamples = None
-                rows[name].cells[column] = Cell(metric, notes=notes[column.protocol][name])
+                rows[name].cells[column] = Cell(metric, notes=notes[column.protocol, name])
     return list(rows.values())

@@ -6,15 +6,16 @@ from itertools import zip_longest
 from statistics import median
 from string import ascii_lowercase
 
+from sslbench.reporting.protocols import in_all
 from sslbench.reporting.table import Cell, Column, Row, Table
 
 ABSENT = "-"
 _MARKS = {"best": "*", "tied": "=", "untested": "?"}
-_LEGEND = {
-    "*": "* highest",
-    "=": "= tied: a paired test cannot tell it from the highest (5%, Holm-corrected)",
-    "?": "? cannot be tested",
-}
+_LEGEND = {"*": "* highest", "=": "= tied with it", "?": "? cannot be tested"}
+_UNMARKED = (
+    " The column's other measured scores are significantly lower (paired tests, 5%, "
+    "Holm-corrected)."
+)
 
 
 @dataclass
@@ -69,7 +70,7 @@ class _Footnotes:
         self.letters: dict[str, str] = {}
         self.of_column = {
             column: column.protocol.notes
-            + _shared(row.cells[column].notes for row in table.rows if column in row.cells)
+            + in_all(row.cells[column].notes for row in table.rows if column in row.cells)
             for column in table.shown
         }
 
@@ -85,11 +86,6 @@ class _Footnotes:
             for column, noted in self.of_column.items()
             if column in row.cells
         }
-
-
-def _shared(lists: Iterable[list[str]]) -> list[str]:
-    first, *others = list(lists) or [[]]
-    return [note for note in first if all(note in other for other in others)]
 
 
 def lay_out(table: Table) -> Grid:
@@ -122,7 +118,7 @@ def lay_out(table: Table) -> Grid:
 
 def _scores(row: Row, table: Table, footnotes: _Footnotes, with_seeds: bool = False) -> Line:
     notes = footnotes.of_cells(row)
-    of_row = _shared(notes.values())
+    of_row = in_all(notes.values())
     name = f"{row.name} ({len(row.runs)} seeds)" if row.runs and with_seeds else row.name
     line = Line(Entry(name, letters=footnotes.refer(row.caveats + of_row)), [])
     for column in table.shown:
@@ -185,7 +181,7 @@ def _legend(grid: Grid, table: Table, group_sizes: set[int]) -> list[str]:
     marks = {e.mark for section in grid.sections for line in section.lines for e in line.entries}
     notes = []
     if used := [meaning for mark, meaning in _LEGEND.items() if mark in marks]:
-        notes.append(f"Marks: {'; '.join(used)}.")
+        notes.append(f"Marks: {'; '.join(used)}.{_UNMARKED if '*' in marks else ''}")
     if table.baseline is not None:
         notes.append("A difference marked ! is significant (paired test, 5%, Holm-corrected).")
     if group_sizes:

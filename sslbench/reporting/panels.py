@@ -47,6 +47,16 @@ def width_of(text: str) -> int:
     return cell_len(one_line(text))
 
 
+def take_out_dataset(grid: Grid) -> str:
+    """Move a dataset that all columns share out of their headings, for use in a title."""
+    datasets = {heading.dataset for heading in grid.headings} - {""}
+    if len(datasets) != 1:
+        return ""
+    for heading in grid.headings:
+        heading.dataset = ""
+    return datasets.pop()
+
+
 def spanning_headings(grid: Grid) -> list[list[tuple[str, range]]]:
     """The line of benchmarks and the line of datasets."""
     return [

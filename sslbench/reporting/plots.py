@@ -109,7 +109,7 @@ def sweep_plots(table: Table) -> list[LinePlot]:
                 variables[column.protocol, match["stem"]] = match["variable"]
     return [
         _sweep_plot(
-            f"{protocol.benchmark} {protocol.data_label} {stem}",
+            f"{protocol.label}: {stem}",
             _X_LABELS[variables[protocol, stem]],
             columns,
             table.rows,

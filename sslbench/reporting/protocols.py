@@ -2,8 +2,8 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping
-from typing import Any
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 from sslbench.errors import UsageError
 from sslbench.reporting.schema import Result, Score
@@ -11,6 +11,15 @@ from sslbench.reporting.table import Protocol
 from sslbench.settings import flatten
 
 _MOST_REASONS = 3
+T = TypeVar("T")
+
+
+class _Departure(NamedTuple):
+    """A condition in which one score differs from most others of its protocol."""
+
+    key: str
+    own: Any
+    usual: Any
 
 
 def find_protocols(results: Mapping[str, Result]) -> list[Protocol]:
@@ -18,7 +27,7 @@ def find_protocols(results: Mapping[str, Result]) -> list[Protocol]:
     found: dict[str, dict[str, dict[Hashable, Protocol]]] = defaultdict(lambda: defaultdict(dict))
     for name, result in results.items():
         for score in result.scores:
-            if score.status != "ok" or not score.metrics:
+            if score.status != "ok":
                 continue
             key = (score.version, score.fingerprint, _frozen(score.settings))
             variants = found[score.benchmark][score.dataset]
@@ -56,8 +65,8 @@ def _tell_apart(variants: list[Protocol]) -> None:
         if chosen["data fingerprint"]:
             chosen["data fingerprint"] = short_hash(chosen["data fingerprint"])
         protocol.notes.append(
-            f"{protocol.benchmark} on {protocol.data_label} is ranked apart, as the protocols "
-            f"differ. It has {describe({key: chosen.get(key) for key in differing})}."
+            f"{protocol.label} is ranked apart, as the protocols differ. "
+            f"It has {describe({key: chosen.get(key) for key in differing})}."
         )
 
 
@@ -77,21 +86,48 @@ def describe(values: Mapping[str, Any]) -> str:
     )
 
 
-def caveats(protocol: Protocol) -> dict[str, list[str]]:
-    """For each model, the footnotes of its score."""
+def caveats(protocols: Iterable[Protocol]) -> dict[tuple[Protocol, str], list[str]]:
+    """The footnotes of each model's score in each protocol.
+
+    What sets a model apart on every benchmark is a note of its own, so a table says it once.
+    """
+    by_model: dict[str, dict[Protocol, list[_Departure]]] = defaultdict(dict)
+    for protocol in protocols:
+        for name, departures in _departures(protocol).items():
+            by_model[name][protocol] = departures
+    notes = {}
+    for name, by_protocol in by_model.items():
+        everywhere = in_all(by_protocol.values())
+        for protocol, departures in by_protocol.items():
+            only_here = [departure for departure in departures if departure not in everywhere]
+            notes[protocol, name] = _own_caveats(protocol.scores[name]) + [
+                f"Run with {describe({d.key: d.own for d in part})}, "
+                f"where others have {describe({d.key: d.usual for d in part})}."
+                for part in (everywhere, only_here)
+                if part
+            ]
+    return notes
+
+
+def in_all(lists: Iterable[list[T]]) -> list[T]:
+    """The items that every list has, in the order of the first."""
+    first, *others = list(lists) or [[]]
+    return [item for item in first if all(item in other for other in others)]
+
+
+def _departures(protocol: Protocol) -> dict[str, list[_Departure]]:
     conditions = {name: flatten(score.conditions) for name, score in protocol.scores.items()}
     usual = {}
     for key in _differing_keys(list(conditions.values())):
         values = [condition.get(key) for condition in conditions.values()]
         commonest = Counter(map(_frozen, values)).most_common(1)[0][0]
         usual[key] = next(value for value in values if _frozen(value) == commonest)
-    notes = {}
-    for name, score in protocol.scores.items():
-        notes[name] = _own_caveats(score)
-        if own := {k: v for k in usual if (v := conditions[name].get(k)) != usual[k]}:
-            others = describe({key: usual[key] for key in own})
-            notes[name].append(f"Run with {describe(own)}, where others have {others}.")
-    return notes
+    return {
+        name: [
+            _Departure(k, own.get(k), value) for k, value in usual.items() if own.get(k) != value
+        ]
+        for name, own in conditions.items()
+    }
 
 
 def _own_caveats(score: Score) -> list[str]:

@@ -46,9 +46,7 @@ def attach_published(table: Table) -> None:
             continue
         settings = paper["settings"][protocol.benchmark]
         if why := _objection(protocol, settings["all"] | settings.get(protocol.dataset, {})):
-            table.notes.append(
-                f"No published scores beside {protocol.benchmark} on {protocol.data_label}: {why}."
-            )
+            table.notes.append(f"No published scores beside {protocol.label}: {why}.")
         else:
             accepted.append(protocol)
     rows: dict[_Model, Row] = {}
@@ -61,7 +59,7 @@ def attach_published(table: Table) -> None:
                 row.cells[column] = cell
     table.published = sorted(rows.values(), key=lambda row: row.name.lower())
     for row in table.rows:
-        _attach_to_release(row, rows)
+        table.notes += _attach_to_release(row, rows)
     table.notes.append(
         "Published scores are for ResNet-50, and are left out of tests, ranks and averages."
         if rows
@@ -95,14 +93,21 @@ def _objection(protocol: Protocol, paper: dict[str, object]) -> str | None:
     return None
 
 
-def _attach_to_release(row: Row, published: dict[_Model, Row]) -> None:
-    release = RELEASES.get(next(iter(row.results.values())).model.release or "")
+def _attach_to_release(row: Row, published: dict[_Model, Row]) -> list[str]:
+    """Give an official release its published values, and say whose they are."""
+    measured = next(iter(row.results.values())).model
+    release = RELEASES.get(measured.release or "")
     if release is None or (which := release.published) is None:
-        return
+        return []
     model = _Model(which.method, str(which.epochs), "yes" if which.multicrop else "no", False)
     # The draft quotes the same releases as the paper, but its CARP models are other checkpoints.
-    models = [model] if which.method == "CARP" else [model._replace(is_draft=True), model]
+    models = [model] if which.method == "CARP" else [model, model._replace(is_draft=True)]
+    twins = {}
     for twin in filter(None, map(published.get, models)):
-        for column in twin.cells.keys() & row.cells.keys():
-            row.cells[column].published = twin.cells[column].metric.value
-            row.cells[column].source = twin.cells[column].source
+        for column, cell in row.cells.items():
+            if column in twin.cells and cell.published is None:
+                cell.published = twin.cells[column].metric.value
+                cell.source = twin.cells[column].source
+                twins[twin.name] = None
+    branch = f" (branch {measured.branch})" if measured.branch else ""
+    return [f"The gap of {row.name}{branch} is to {', else '.join(twins)}."] if twins else []

@@ -62,7 +62,7 @@ def summarise(columns: list[Column], rows: list[Row]) -> list[str]:
             left_out[task] = None
     shared = [column for task in tasks.values() for column in task]
     if len(shared) < 2:
-        for first in (shared or list(filter(_is_counted, columns)))[:1]:
+        for first in (shared or [column for column in columns if column.is_shown])[:1]:
             rows.sort(key=lambda row: -row.cells[first].metric.value if first in row.cells else inf)
         why = "No average, as fewer than two of these scores can be compared across all models."
         return [why] if left_out else []

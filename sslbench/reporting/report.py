@@ -3,7 +3,7 @@
 from sslbench.reporting import plots
 from sslbench.reporting.grid import lay_out
 from sslbench.reporting.pages import render_page
-from sslbench.reporting.panels import spanning_headings
+from sslbench.reporting.panels import spanning_headings, take_out_dataset
 from sslbench.reporting.protocols import describe, short_hash
 from sslbench.reporting.ranking import head_to_head
 from sslbench.reporting.table import Table
@@ -14,11 +14,13 @@ _MOST_IN_MATRIX = 40
 
 def to_html(table: Table) -> str:
     grid = lay_out(table)
+    dataset = take_out_dataset(grid)
     return render_page(
         "report.html",
         table=table,
         grid=grid,
-        spanning_headings=spanning_headings(grid),
+        dataset=dataset,
+        spanning_headings=spanning_headings(grid)[: 1 if dataset else 2],
         place={row: place for place, row in enumerate(table.rows)},
         score_plots=plots.interval_plots(table, of_differences=False),
         difference_plots=plots.interval_plots(table, of_differences=True),

@@ -1,6 +1,6 @@
 """The result file: one model and its scores."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, model_validator
 
@@ -31,6 +31,7 @@ class Metric(_Record):
     """One number and its uncertainty.
 
     Attributes:
+        unit: ``%`` marks a score that is better when higher. Only those are ranked and averaged.
         low, high: a 95% interval, or None.
         resamples: the metric on resamplings of the test items, drawn from a seed that the
             fingerprint fixes, so that two models' lists are paired. The spread of their
@@ -45,6 +46,12 @@ class Metric(_Record):
     high: Number | None = None
     resamples: list[Number] | None = None
     runs: list[Number] | None = None
+
+    @model_validator(mode="after")
+    def _check_interval(self) -> Self:
+        if (self.low is None) != (self.high is None) or (self.low or 0) > (self.high or 0):
+            raise ValueError('"low" and "high" must both be null, or be in that order')
+        return self
 
 
 class Score(_Record):
@@ -75,11 +82,18 @@ class Score(_Record):
     notes: list[str] = []
     environment: dict[str, JsonValue] | None = None
 
+    @model_validator(mode="after")
+    def _check_finished(self) -> Self:
+        if self.status == "ok" and not self.metrics:
+            raise ValueError('a score whose status is "ok" must have "metrics"')
+        return self
+
 
 class Model(_Record):
     """What was evaluated.
 
     Attributes:
+        sha256: identifies the weights. Where it is None, ``source`` does.
         source: the file's name or the model's address, never a path of one machine.
         release: the official release's name, when the weights were asked for by it.
         caveat: what every table must say of this model, such as that its method was re-implemented.

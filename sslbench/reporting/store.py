@@ -96,7 +96,7 @@ def _read_or_start(path: Path, model: Model) -> Result:
     if not path.exists():
         return Result(model=model)
     result = read_result(path)
-    if result.model.sha256 != model.sha256:
+    if (result.model.sha256 or result.model.source) != (model.sha256 or model.source):
         raise UsageError(
             f"{path} holds the scores of other weights, named '{result.model.name}'. "
             "Give these a file of their own with --name or --out."

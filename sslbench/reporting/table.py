@@ -31,6 +31,10 @@ class Protocol:
     def data_label(self) -> str:
         return f"{self.dataset} {self.variant}".rstrip()
 
+    @property
+    def label(self) -> str:
+        return f"{self.benchmark} on {self.data_label}"
+
 
 @dataclass(eq=False)
 class Column:

@@ -15,6 +15,7 @@ from sslbench.reporting.panels import (
     labelled,
     spanning_headings,
     split,
+    take_out_dataset,
     width_of,
 )
 from sslbench.reporting.table import Table
@@ -28,7 +29,8 @@ def to_terminal(table: Table, width: int) -> Text:
     """Lines no wider than ``width``. No name is cut: a long one stands above its numbers."""
     width = max(width, _NARROWEST)
     grid = lay_out(table)
-    lines = [Text(part, "bold") for part in chop_cells(_take_out_dataset(grid), width) if part]
+    title = f"Scores on {one_line(dataset)}" if (dataset := take_out_dataset(grid)) else ""
+    lines = [Text(part, "bold") for part in chop_cells(title, width) if part]
     names = [width_of(labelled(line.name)) for section in grid.sections for line in section.lines]
     name_width = max((size for size in names if size <= _NAMES_SHARE * width), default=0)
     panels, spacing = _layout(grid, width - name_width)
@@ -40,16 +42,6 @@ def to_terminal(table: Table, width: int) -> Text:
     for line in lines:
         line.rstrip()
     return Text("\n").join(lines).append("\n")
-
-
-def _take_out_dataset(grid: Grid) -> str:
-    """A dataset that all columns share becomes the title, where it widens none of them."""
-    datasets = {heading.dataset for heading in grid.headings} - {""}
-    if len(datasets) != 1:
-        return ""
-    for heading in grid.headings:
-        heading.dataset = ""
-    return f"Scores on {one_line(datasets.pop())}"
 
 
 def _layout(grid: Grid, room: int) -> tuple[list[Grid], Spacing]:

@@ -115,6 +115,25 @@ def test_footnotes_and_unfinished_scores(result, score, words):
     assert "Failed for d: knn on pets. Out of memory." in text
 
 
+def test_what_sets_a_model_apart_everywhere_is_noted_once(result, score, words):
+    for name, value, size, width in [("a", 80, 16, 128), ("b", 70, 16, 128), ("c", 60, 32, 3072)]:
+        rank = {"rankme": {"value": 1.5, "unit": ""}}
+        scores = [
+            score(value, conditions={"size": size}),
+            score(rank, "rank", conditions={"size": size, "width": width}),
+        ]
+        result(name, *scores)
+    text = words()
+    assert "b 70.0 1.5 c (a) 60.0 1.5b " in text
+    assert "(a) Run with size=32, where others have size=16. (b) Run with width=3072," in text
+
+
+def test_without_percentages_models_are_ordered_but_not_ranked(result, score, records):
+    for name, value in {"a": 5, "b": 9, "c": 7}.items():
+        result(name, score({"rankme": {"value": value, "unit": ""}}, "rank"))
+    assert [(r["model"], r["standing"]) for r in records()] == [(name, None) for name in "bca"]
+
+
 def test_tables_show_headlines_and_records_hold_everything(result, score, words, records):
     result("a", score({"top1_k10": 70, "top1_k20": 71}, headline=["top1_k20"]))
     assert "top1_k10" not in words()

@@ -3,6 +3,7 @@ import io
 import re
 import shutil
 import subprocess
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,10 @@ AWKWARD = [
     r"50% $x$ #1 {a}^~\relax", "*star", "(round) a--b", "naïve 模型", 'say "a, b"',
     "two\nlines\x1b[2J",
 ]  # fmt: skip
+HEADLINES = {
+    "knn": "top1_k20", "kmeans": "nmi", "svm": "map_full", "retrieval": "map",
+    "copy_detection": "map_strong",
+}  # fmt: skip
 LONG = "timm_vit_base_patch16_clip_224.laion2b_ft_in12k_in1k"
 
 
@@ -44,10 +49,8 @@ def test_the_terminal_table_fits_and_loses_nothing(cli, many_models, monkeypatch
 
 def test_nine_models_on_six_benchmarks_are_one_table(cli, result, score, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
-    metrics = {"knn": "top1_k20", "kmeans": "nmi", "svm": "map_full", "retrieval": "map"}
-    metrics["copy_detection"] = "map_strong"
     for i in range(9):
-        scores = [score({name: 90 - 5 * i}, kind, "my_photos") for kind, name in metrics.items()]
+        scores = [score({name: 90 - 5 * i}, kind, "my_photos") for kind, name in HEADLINES.items()]
         rank = score({"rankme": {"value": 101.5, "unit": ""}}, "rank", "my_photos")
         result(f"deepcluster-v2-step{i}0", *scores, rank)
     lines = cli("compare", "results").stdout.splitlines()
@@ -55,6 +58,19 @@ def test_nine_models_on_six_benchmarks_are_one_table(cli, result, score, monkeyp
     assert lines[0] == "Scores on my_photos"
     [best] = [line.split() for line in lines if "step00" in line]
     assert best[1:] == ["90.0", "1.0", *["90.0*"] * 5, "101.5"]
+
+
+def test_seven_methods_of_three_seeds_are_seven_lines_a_panel(cli, result, score, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    methods = ["carp", "carl", "swav", "deepcluster-v2", "sela-v2", "dino", "simclr"]
+    for (i, method), seed in product(enumerate(methods), range(3)):
+        scores = [score({name: 90 - 9 * i + seed}, kind) for kind, name in HEADLINES.items()]
+        result(f"{method}-{seed}", *scores, group=f"{method} #0a1b2c", seed=seed)
+    lines = cli("compare", "results").stdout.splitlines()
+    assert max(map(len, lines)) <= 80
+    rows = [line.split() for line in lines if line.startswith(tuple(methods))]
+    assert [row[0] for row in rows] == methods * 2
+    assert rows[0][1:] + rows[7][1:] == ["91.0", "1.0", *["91.0±1.0*"] * 5]
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -18,6 +18,11 @@ def add(value=None, environment=None, **fields):
     add_score(PATH, MODEL, environment or {}, Score(**common | fields, metrics=metrics))
 
 
+def with_score(fields):
+    score = f'{{"benchmark": "b", "version": 1, "dataset": "d", {fields}}}'
+    return f'{{"schema": 1, "model": {{"name": "a"}}, "scores": [{score}]}}'
+
+
 def stored():
     scores = read_result(PATH).scores
     return [score.metrics["top1"].value if score.metrics else score.status for score in scores]
@@ -55,8 +60,18 @@ def test_other_weights_are_refused_and_the_file_is_kept():
     with pytest.raises(UsageError, match="--name"):
         check_same_model(PATH, other)
     with pytest.raises(UsageError, match="--name"):
-        add_score(PATH, other, {}, Score(benchmark="knn", version=1, dataset="pets"))
+        add_score(
+            PATH, other, {}, Score(benchmark="knn", version=1, dataset="pets", status="failed")
+        )
     assert PATH.read_bytes() == before
+
+
+def test_modules_have_no_hash_and_are_told_apart_by_their_source():
+    failed = Score(benchmark="knn", version=1, dataset="pets", status="failed")
+    add_score(PATH, Model(name="a", source="Net-1111"), {}, failed)
+    check_same_model(PATH, Model(name="b", source="Net-1111"))
+    with pytest.raises(UsageError, match="other weights"):
+        check_same_model(PATH, Model(name="a", source="Net-2222"))
 
 
 def test_writers_at_once_lose_nothing():
@@ -99,13 +114,16 @@ def test_files_saved_on_windows_open(encoding):
         ('{"schema": 1, "model": {"name": "a", "Seed": 1}, "scores": []}', 'model: the key "Seed"'),
         ('{"schema": 1, "model": {"name": "a", "history": [{"l": 1e308}]}, "scores": []}', "less"),
         ('{"schema": 1, "model": {}, "scores": []}', "model.name"),
-        (
-            '{"schema": 1, "model": {"name": "a"}, "scores": [{"benchmark": "b", "version": 1,'
-            '"dataset": "d", "metrics": {"m": {"value": NaN}}}]}',
-            r"scores\[0\].metrics.m.value.*finite",
-        ),
+        (with_score('"metrics": {"m": {"value": NaN}}'), r"scores\[0\].metrics.m.value.*finite"),
+        (with_score('"metrics": {"m": {"value": "80,9"}}'), "m.value.*valid number"),
+        (with_score('"metrics": {"m": {"value": 80,9}}'), "line 1: not valid JSON"),
+        (with_score('"metrics": {"m": {"value": 2, "low": 3, "high": 1}}'), "in that order"),
+        (with_score('"metrics": {"m": {"value": 2, "low": 1}}'), "both be null"),
+        (with_score('"metric": {"m": {"value": 2}}'), 'must have "metrics"'),
+        (with_score('"status": "OK"'), "status.*'ok', 'skipped' or 'failed'"),
+        ("model;knn\r\na;80,9", "line 1: not valid JSON"),
     ],
-    ids=lambda text: text[:20],
+    ids=lambda text: text[-20:],
 )
 def test_a_bad_file_is_named_with_the_cause(text, cause):
     Path("bad.json").write_text(text)

@@ -1,0 +1,94 @@
+import csv
+from importlib.resources import files
+
+import pytest
+
+from sslbench.evaluation.suites import catalogue, resolve_suite
+from sslbench.settings import read_yaml
+
+KNN = {"settings": {"temperature": 0.07, "ks": [20]}, "coverage": "complete"}
+TABLE_1 = "Silva & Ramirez Rivera 2023, Table 1"
+
+
+def published_lines():
+    text = (files("sslbench.reporting") / "published.csv").read_text(encoding="utf-8")
+    return list(csv.DictReader(text.splitlines()))
+
+
+def test_published_rows_are_marked_and_stay_out_of_the_tests(result, score, by_model, words):
+    result("mine", score(10, **KNN))
+    result("other", score(5, **KNN))
+    found = by_model("--published")
+    obow = found["OBoW 200ep multi-crop (published)"]
+    assert (obow["value"], obow["kind"], obow["source"]) == (57.3, "published", TABLE_1)
+    assert obow["standing"] is obow["significant"] is obow["difference"] is None
+    assert found["mine"]["standing"] == "best"
+    assert f"Published in {TABLE_1}." in words("--published")
+    assert list(by_model()) == ["mine", "other"]
+
+
+def test_only_a_named_release_gets_a_gap(result, score, by_model, words):
+    result("official", score(57, **KNN), release="obow-200ep", branch="student")
+    result("obow-200ep", score(57, **KNN))
+    found = by_model("--published")
+    assert found["official"]["gap"] == pytest.approx(-0.3)
+    assert found["obow-200ep"]["gap"] is None
+    text = words("--published")
+    assert "Measured minus published official -0.3 " in text
+    assert "gap of official (branch student) is to OBoW 200ep multi-crop (published)." in text
+
+
+@pytest.mark.parametrize(
+    ("change", "why"),
+    [
+        ({"coverage": "subset"}, "it is a subset"),
+        ({"coverage": "custom"}, "it is not the named dataset"),
+        ({"skipped_images": 1}, "images were left out"),
+        ({"settings": {"temperature": 0.1}}, "the paper has other settings (temperature)"),
+    ],
+)
+def test_nothing_is_published_for_other_data_or_settings(
+    result, score, by_model, words, change, why
+):
+    result("mine", score(57, **KNN | change), release="obow-200ep")
+    assert [(name, r["gap"]) for name, r in by_model("--published").items()] == [("mine", None)]
+    assert f"No published scores beside knn on pets: {why}." in words("--published")
+
+
+def test_every_published_score_attaches_to_the_default_protocol(result, score, records):
+    # What the benchmarks fill in once they have seen the data.
+    from_data = {
+        ("kmeans", "cifar10"): {"clusters": 10},
+        ("kmeans", "cifar100"): {"clusters": 100},
+        ("kmeans", "imagenet"): {"clusters": 1000},
+        ("semisup", "imagenet"): {"subsets": "simclr"},
+    }
+    defaults = {
+        e.name: e.build().config.model_dump(mode="json") for e in resolve_suite("paper", {})
+    }
+    metrics = {}
+    for line in published_lines():
+        metrics.setdefault((line["protocol"], line["dataset"]), {})[line["metric"]] = {"value": 1}
+    scores = []
+    for (benchmark, dataset), values in metrics.items():
+        settings = defaults[benchmark] | catalogue()["protocols"].get(benchmark, {}).get(
+            dataset, {}
+        )
+        settings |= from_data.get((benchmark, dataset), {})
+        scores.append(score(values, benchmark, dataset, settings=settings, coverage="complete"))
+    result("mine", *scores)
+    shown = {
+        (r["benchmark"], r["dataset"], r["metric"], r["value"])
+        for r in records("--published")
+        if r["kind"] == "published"
+    }
+    assert shown == {
+        (line["protocol"], line["dataset"], line["metric"], float(line["value"]))
+        for line in published_lines()
+    }
+
+
+def test_every_remark_is_about_some_published_line():
+    lines = published_lines()
+    for remark in read_yaml(files("sslbench.reporting") / "published.yaml")["notes"]:
+        assert any(remark["where"].items() <= line.items() for line in lines), remark
