@@ -13,7 +13,7 @@ from sslbench.transfer.backbones import frozen_backbone
 from sslbench.transfer.benchmark import TransferBenchmark, train_labels
 from sslbench.transfer.fitting import fit
 from sslbench.transfer.job import Head, Job, Rows, cosine_schedule, step_schedule
-from sslbench.transfer.scores import Fit, accuracies, standard_notes
+from sslbench.transfer.scores import accuracies, standard_notes
 from sslbench.transfer.settings import BatchSize, FrozenSettings
 from sslbench.transfer.subsets import draw_shots
 
@@ -46,25 +46,24 @@ class FewShotLinear(TransferBenchmark):
         if config.schedule == "cosine":
             schedule = cosine_schedule(config.epochs)
 
-        def train(name: str, rows: Rows, key: tuple[int, int]) -> Fit:
-            split = dataset.splits["train"]
-            job = Job(
-                f"fewshot_linear {name}", split, rows, heads, config.batch_size, schedule, key
-            )
-            return fit(job, backbone, classes, folder)
+        def job(name: str, rows: Rows, key: tuple[int, int]) -> Job:
+            name, split = f"fewshot_linear {name}", dataset.splits["train"]
+            return Job(name, split, rows, heads, config.batch_size, schedule, key)
 
         keys = [(config.seed, run) for run in range(config.runs)]
-        metrics = {}
-        for n in config.shots:
-            runs = [train(f"n={n} run {k[1] + 1}", draw_shots(labels, n, k), k) for k in keys]
-            metrics |= accuracies(runs, f"_n{n}", classes, context.resampler)
-        headline = [f"top1_n{n}" for n in config.shots]
+        plan = {
+            f"_n{n}": [job(f"n={n} run {k[1] + 1}", draw_shots(labels, n, k), k) for k in keys]
+            for n in config.shots
+        }
         if config.full:
-            result = train("full", np.arange(len(labels)), keys[0])
-            metrics |= accuracies([result], "_full", classes, context.resampler)
-            headline.append("top1_full")
+            plan["_full"] = [job("full", np.arange(len(labels)), keys[0])]
+        metrics = {}
+        for suffix, jobs in plan.items():
+            runs = [fit(job, backbone, classes, folder) for job in jobs]
+            metrics |= accuracies(runs, suffix, classes, context.resampler)
+        headline = [f"top1{suffix}" for suffix in plan]
 
-        notes = standard_notes(classes) + config.notes()
+        notes = standard_notes([jobs[0] for jobs in plan.values()], classes) + config.notes()
         if small := int((np.bincount(labels) < config.shots[-1]).sum()):
             notes.append(
                 f"{small:,} of {classes:,} classes have fewer than {config.shots[-1]} training "

@@ -65,30 +65,37 @@ class SemiSupervised(TransferBenchmark):
 
     def run(self, encoder: Encoder, dataset: Dataset, context: Context, folder: Path) -> Outcome:
         config, classes = self.config, len(dataset.classes)
-        has_weights = next(encoder.parameters(), None) is not None
-        kind = Tuned if has_weights else frozen_backbone
+        plan = {
+            percent: [self.job(dataset, percent, run) for run in range(config.runs)]
+            for percent in config.percents
+        }
+        notes = standard_notes([jobs[0] for jobs in plan.values()], classes)
+        kind = Tuned if next(encoder.parameters(), None) is not None else frozen_backbone
         backbone = kind(encoder, self.requests(dataset)["test"], config, context.device)
-        notes = standard_notes(classes)
-        if not has_weights:
+        if isinstance(backbone, Tuned):
+            backbone.require_memory_for(plan[config.percents[-1]][0])
+        else:
             notes.append("The encoder has no weights, so only the head was trained.")
 
-        metrics, sizes = {}, []
-        for percent in config.percents:
-            jobs = [self.job(dataset, percent, run) for run in range(config.runs)]
+        metrics = {}
+        for percent, jobs in plan.items():
             runs = [fit(job, backbone, classes, folder) for job in jobs]
             metrics |= accuracies(runs, f"_{percent}pct", classes, context.resampler)
-            sizes.append(f"{len(jobs[0].rows):,} images for {percent}%")
 
         uses_lists = self._uses_lists(dataset)
         if not uses_lists:
-            notes.append(f"Labels were drawn from every class: {', '.join(sizes)}.")
+            sizes = ", ".join(f"{len(jobs[0].rows):,} for {p}%" for p, jobs in plan.items())
+            notes.append(
+                f"Of {len(dataset.splits['train']):,} labels, these were drawn, at least one from "
+                f"each class: {sizes}."
+            )
             if config.runs == 1:
                 notes.append("The interval leaves out the luck of that draw; semisup.runs adds it.")
         # Of ten classes, a guess has the right one among its five in half the cases.
         top = TOP if _is_imagenet(dataset) and classes >= TOP else 1
         headline = [f"top{top}_{percent}pct" for percent in config.percents]
         settings: dict[str, JsonValue] = {"subsets": "simclr" if uses_lists else "drawn"}
-        return Outcome(metrics, headline, settings | config.recorded(), backbone.conditions, notes)
+        return Outcome(metrics, headline, settings, backbone.conditions, notes)
 
     def job(self, dataset: Dataset, percent: int, run: int) -> Job:
         config, key = self.config, (self.config.seed, run)

@@ -20,8 +20,6 @@ from sslbench.transfer.memory import require_memory
 from sslbench.transfer.settings import FrozenSettings, TrainingSettings
 from sslbench.transfer.views import TrainViews, view_side
 
-__all__ = ["Backbone", "Feed", "Tuned", "exact_float32", "frozen_backbone"]
-
 Feed = Callable[[int, Sequence[Rows]], Generator[Tensor, None, None]]
 """From an epoch and batches of it to this process's inputs for each, on the device."""
 
@@ -64,7 +62,7 @@ class Backbone(ABC):
             self.width: int = self._frozen(self._probe).shape[1]
         self._test_features: list[Features] | None = None
 
-    def trainable(self, job: Job) -> nn.Module:
+    def trainable(self) -> nn.Module:
         """What turns the feed's inputs into features, as it is before any training."""
         return nn.Identity()
 
@@ -118,20 +116,26 @@ def frozen_backbone(
 class Tuned(Backbone):
     """Each job trains a copy of the encoder, in train mode."""
 
-    def trainable(self, job: Job) -> nn.Module:
-        network = copy.deepcopy(self.encoder).to(self.device, memory_format=self._layout)  # type: ignore[call-overload]
-        if not any(weight.requires_grad for weight in network.parameters()):
-            network.requires_grad_()
-        tuned = _InPrecision(network, self._layout, self.settings.precision).eval()
+    def trainable(self) -> nn.Module:
+        return self._rehearsed()[0]
+
+    def require_memory_for(self, job: Job) -> None:
         share = -(-min(job.batch_size, len(job.rows)) // distributed.world_size())
         require_memory(
-            share * _rehearse(tuned, self._probe),
+            share * self._rehearsed()[1],
             self.device,
             f"Fine-tuning {self.encoder.model.name} on {share} images at once",
             "BatchNorm needs the whole batch: spread it over more GPUs with torchrun, or set "
             "semisup.precision=bfloat16 or a smaller semisup.batch_size.",
         )
-        return tuned
+
+    def _rehearsed(self) -> tuple[nn.Module, int]:
+        """A fresh copy, and the bytes that its backward pass needs for each image."""
+        network = copy.deepcopy(self.encoder).to(self.device, memory_format=self._layout)  # type: ignore[call-overload]
+        if not any(weight.requires_grad for weight in network.parameters()):
+            network.requires_grad_()
+        tuned = _InPrecision(network, self._layout, self.settings.precision).eval()
+        return tuned, _rehearse(tuned, self._probe)
 
     def feed(self, job: Job) -> Feed:
         views = TrainViews(job, self.encoder, self.settings, self.device)
@@ -147,7 +151,8 @@ class Tuned(Backbone):
         assert isinstance(encoder, Encoder)
         encoder.model.sha256 = None  # These weights pass, so their features stay out of the cache.
         self._extractor = Extractor(encoder, self.device, self._extraction)
-        features = self._extractor.extract([self.test], "the test split, fine-tuned")
+        self._extractor.is_quiet = True
+        features = self._extractor.extract([self.test], "the test split")
         trained.train()
         return features
 

@@ -10,14 +10,16 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from sslbench import distributed
 from sslbench.console import notice, progress
 from sslbench.devices import send
+from sslbench.encoders.inference import exact_float32
 from sslbench.encoders.lockstep import on_all, on_first
 from sslbench.errors import Interrupted, RunError
 from sslbench.training.stopping import StopRequest
-from sslbench.transfer.backbones import Backbone, exact_float32
+from sslbench.transfer.backbones import Backbone
 from sslbench.transfer.job import Job, own_share
 from sslbench.transfer.learner import Learner, initial_weight
 from sslbench.transfer.memory import require_memory
@@ -29,7 +31,7 @@ _SECONDS_BETWEEN_NOTICES = 5.0
 
 def fit(job: Job, backbone: Backbone, classes: int, folder: Path) -> Fit:
     """Train and test, or recall the result if ``folder`` holds it. Every process must call this."""
-    path = folder / (re.sub(r"\W+", "-", f"{job.name} {backbone.settings.precision}") + ".pt")
+    path = folder / (re.sub(r"\W+", "-", job.name) + ".pt")
     saved = load_state(path)
     so_far = saved.get("fit") and Fit(**{k: Marks(**v) for k, v in saved["fit"].items()})
     if isinstance(so_far, Fit) and so_far.last.epoch == len(job.schedule):
@@ -55,7 +57,7 @@ def fit(job: Job, backbone: Backbone, classes: int, folder: Path) -> Fit:
 class _Loop:
     def __init__(self, job: Job, backbone: Backbone, classes: int, path: Path) -> None:
         self._job, self._backbone, self._path = job, backbone, path
-        trainable = on_all(partial(backbone.trainable, job))
+        trainable = on_all(backbone.trainable)
         weight = initial_weight(classes, backbone.width, job.key)
         self._learner = Learner(job, trainable, weight, backbone.settings.momentum, backbone.device)
         self._feed = on_all(partial(backbone.feed, job))
@@ -73,26 +75,31 @@ class _Loop:
             notice(f"{job.name}: resuming after step {self._step:,} of epoch {done + 1}")
         told_at = time.monotonic()
         for epoch in range(done, epochs):
-            self._train(epoch)
+            losses = self._train(epoch)
             last = self._test(epoch)
             best = self._fit.best if self._fit and self._fit.best.top1 >= last.top1 else last
             self._fit, self._step = Fit(last, best), 0
             if last.epoch == epochs or time.monotonic() - told_at > _SECONDS_BETWEEN_NOTICES:
                 told_at = time.monotonic()
+                loss = "" if losses is None else f"loss {float(losses[last.head]):.3f}, "
                 notice(
-                    f"{job.name}: epoch {last.epoch}/{epochs} on {len(job.rows):,} images, "
+                    f"{job.name}: epoch {last.epoch}/{epochs} on {len(job.rows):,} images, {loss}"
                     f"top-1 {last.top1:.1f}% (best {best.top1:.1f}% in epoch {best.epoch})"
                 )
         assert self._fit is not None
         save_state(self._path, {"fit": asdict(self._fit)})
         return self._fit
 
-    def _train(self, epoch: int) -> None:
-        """What is left of the epoch. It ends in a save, and so does a signal to stop."""
+    def _train(self, epoch: int) -> Tensor | None:
+        """What is left of the epoch. It ends in a save, and so does a signal to stop.
+
+        Returns:
+            (H,) mean losses over these steps, or None if there were none left.
+        """
         job, device = self._job, self._backbone.device
         assert job.split.labels is not None
         batches = job.batches(epoch)
-        left = batches[self._step :]
+        left, total = batches[self._step :], torch.zeros(len(job.heads), device=device)
         self._learner.scale_rates(job.schedule[epoch])
         with StopRequest() as request, closing(self._feed(epoch, left)) as feed, progress() as bar:
             steps = len(batches) * len(job.schedule)
@@ -102,7 +109,7 @@ class _Loop:
                 labels = send(job.split.labels[job.rows[share]].astype(np.int64), device)
                 inputs = on_all(partial(next, feed))
                 self._seed_dropout(epoch)
-                self._learner.step(inputs, labels, len(batch), counts)
+                total += len(batch) * self._learner.step(inputs, labels, len(batch), counts)
                 self._step += 1
                 bar.advance(task)
                 stop_signal, is_save_due = self._agree(request.signal_number)
@@ -117,6 +124,7 @@ class _Loop:
                 "Run the same command to go on.",
                 stop_signal,
             )
+        return distributed.all_mean(total) / sum(map(len, left)) if left else None
 
     def _seed_dropout(self, epoch: int) -> None:
         """Derived from the step, so that no random state needs saving."""
@@ -145,7 +153,7 @@ class _Loop:
         if not is_finite.any():
             raise RunError(
                 f"Weights became infinite or NaN in epoch {epoch + 1} of {self._job.name}. "
-                "Set a lower rate."
+                "Set a lower rate; `sslbench list benchmarks` names the settings."
             )
         features = self._backbone.test_features(model.backbone)
         return on_first(lambda: mark(model, features[0], labels, is_finite, epoch + 1))

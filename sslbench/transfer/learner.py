@@ -30,9 +30,9 @@ class Classifier(nn.Module):
         return self.logits(self.backbone(inputs))
 
     def logits(self, features: Tensor) -> Tensor:
-        """(N, D) to (H, N, classes)."""
-        heads = zip(self.weights, self.biases, strict=True)
-        return torch.stack([F.linear(features, weight, bias) for weight, bias in heads])
+        """(N, D) to (H, N, classes), in one matrix product."""
+        logits = F.linear(features, torch.cat([*self.weights]), torch.cat([*self.biases]))
+        return logits.unflatten(1, (len(self.weights), -1)).transpose(0, 1)
 
 
 def initial_weight(classes: int, width: int, key: tuple[int, int]) -> Tensor:

@@ -12,11 +12,13 @@ from torch import Tensor
 from sslbench.encoders.cache import Features
 from sslbench.evaluation.uncertainty import Resampler
 from sslbench.reporting.schema import Metric
+from sslbench.transfer.job import Job
 from sslbench.transfer.learner import Classifier
 
 TOP = 5
 _LOGITS_AT_ONCE = 2**26
 _MOST_ROWS = 8192
+_FEW_STEPS = 500  # The shortest published training, on one shot of iNat-2018, has 640.
 
 
 @dataclass(frozen=True)
@@ -91,8 +93,14 @@ def accuracies(
     return metrics
 
 
-def standard_notes(classes: int) -> list[str]:
+def standard_notes(jobs: Sequence[Job], classes: int) -> list[str]:
     notes = ["Metrics that end in _best pick the epoch on the test split, so they are optimistic."]
+    shortest = min(jobs, key=lambda job: len(job.rows))
+    if (steps := len(shortest.batches(0)) * len(shortest.schedule)) < _FEW_STEPS:
+        notes.append(
+            f"Training on {len(shortest.rows):,} images takes only {steps} steps, and may not have "
+            "converged. More epochs or a smaller batch_size give more."
+        )
     if classes < TOP:
         notes.append(f"Left out top-{TOP} accuracy: there are fewer than {TOP} classes.")
     return notes

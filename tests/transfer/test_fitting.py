@@ -206,10 +206,11 @@ def test_bfloat16_is_close_and_recorded(toy, tested, name, settings):
     ("name", "settings", "message"),
     [
         ("linear", {"recipe": "grid"}, "180 head.* fewer rates"),
-        ("semisup", {"percents": 100}, "41 images at once .* smaller semisup.batch_size"),
+        ("semisup", {"percents": (1, 100)}, "41 images at once .* smaller semisup.batch_size"),
     ],
 )
-def test_what_cannot_fit_in_memory_is_refused(toy, monkeypatch, name, settings, message):
+def test_what_exceeds_memory_is_refused_at_once(toy, tested, monkeypatch, name, settings, message):
     monkeypatch.setattr("sslbench.transfer.memory.os.sysconf", lambda _: 200)
     with pytest.raises(UsageError, match=message):
         toy.run(name, settings)
+    assert not tested
