@@ -50,7 +50,7 @@ def _table(grid: Grid) -> str:
     count = len(grid.headings)
     lines = [
         r"\begin{table}[!ht]",
-        r"\centering\footnotesize\setlength{\tabcolsep}{4pt}",
+        r"\centering\footnotesize\setlength{\tabcolsep}{5pt}",
         rf"\begin{{tabular}}{{l{'r' * count}}}",
         r"\toprule",
     ]

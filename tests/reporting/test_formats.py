@@ -60,7 +60,7 @@ def test_nine_models_on_six_benchmarks_are_one_table(cli, result, score, monkeyp
     assert best[1:] == ["90.0", "1.0", *["90.0*"] * 5, "101.5"]
 
 
-def test_seven_methods_of_three_seeds_are_seven_lines_a_panel(cli, result, score, monkeypatch):
+def test_seven_methods_of_three_seeds_are_seven_lines(cli, result, score, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
     methods = ["carp", "carl", "swav", "deepcluster-v2", "sela-v2", "dino", "simclr"]
     for (i, method), seed in product(enumerate(methods), range(3)):
@@ -69,8 +69,8 @@ def test_seven_methods_of_three_seeds_are_seven_lines_a_panel(cli, result, score
     lines = cli("compare", "results").stdout.splitlines()
     assert max(map(len, lines)) <= 80
     rows = [line.split() for line in lines if line.startswith(tuple(methods))]
-    assert [row[0] for row in rows] == methods * 2
-    assert rows[0][1:] + rows[7][1:] == ["91.0", "1.0", *["91.0±1.0*"] * 5]
+    assert [row[0] for row in rows] == methods
+    assert rows[0][1:] == ["91.0", "1.0", *["91.0±1.0*"] * 5]
 
 
 @pytest.mark.parametrize("format", FORMATS)
