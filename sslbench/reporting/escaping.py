@@ -1,10 +1,10 @@
 """Users' text, made to stay text. HTML is escaped by the templates of ``pages.py``."""
 
 import csv
-import io
 import re
 import unicodedata
 from collections.abc import Iterable
+from types import SimpleNamespace
 
 from sslbench.console import printable
 
@@ -37,11 +37,12 @@ def csv_text(text: str) -> str:
 
 def csv_table(rows: Iterable[Iterable[object]]) -> str:
     """CSV in which no string is a formula. Numbers stay numbers, and None is empty."""
-    output = io.StringIO()
-    csv.writer(output, lineterminator="\n").writerows(
+    lines: list[str] = []
+    # Python 3.11 quotes a carriage return in a cell only if lines end in one too.
+    csv.writer(SimpleNamespace(write=lines.append), lineterminator="\r\n").writerows(
         [csv_text(value) if isinstance(value, str) else value for value in row] for row in rows
     )
-    return output.getvalue()
+    return "".join(line.removesuffix("\r\n") + "\n" for line in lines)
 
 
 def markdown_text(text: str) -> str:
