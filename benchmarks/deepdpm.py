@@ -7,7 +7,14 @@ from pydantic import Field
 
 from sslbench.clustering.deepdpm import DeepDPMSettings, fit_deepdpm
 from sslbench.clustering.metrics import item_scores
-from sslbench.evaluation.benchmark import Arrays, Benchmark, Context, Outcome, class_indices
+from sslbench.evaluation.benchmark import (
+    Arrays,
+    Benchmark,
+    Context,
+    NotApplicable,
+    Outcome,
+    class_indices,
+)
 from sslbench.reporting.schema import Metric
 
 
@@ -32,6 +39,8 @@ class DeepDPM(Benchmark):
     def score(self, arrays: Arrays, context: Context) -> Outcome:
         fitted, scored = ("train_", "test_") if "test_features" in arrays else ("", "")
         classes, [labels] = class_indices(arrays[f"{scored}labels"])
+        if not 1 < len(classes) < len(labels):
+            raise NotApplicable("It needs labels of two classes or more, and two of one class.")
         found, fits = [], []
         for seed in range(self.config.seed, self.config.seed + self.config.fits):
             model = fit_deepdpm(

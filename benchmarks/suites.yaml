@@ -12,6 +12,7 @@ datasets:
   retrieval: [roxford5k, rparis6k]
   copy_detection: [copydays]
   rank: [imagenet]
+  deepdpm: [cifar10, stl10]
   linear: [imagenet]
   fewshot_linear: [inat2018]
   semisup: [imagenet]

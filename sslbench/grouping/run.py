@@ -13,7 +13,6 @@ from torch import nn
 from sslbench import distributed
 from sslbench.clustering.deepdpm import DeepDPMSettings
 from sslbench.console import notice, warn
-from sslbench.data.dataset import Split
 from sslbench.encoders.cache import Features
 from sslbench.encoders.extraction import Extractor
 from sslbench.encoders.inference import ExtractionSettings
@@ -116,17 +115,17 @@ def cluster(
         UsageError: an argument, a setting or an input is wrong.
     """
     _check_choices(weights, data, features, k, prototypes, method, branch)
-    if not 0 <= seed < 2**32:
+    if not (isinstance(seed, Integral) and 0 <= int(seed) < 2**32):
         raise UsageError(f"--seed must be from 0 to {2**32 - 1}, but is {seed}.")
     settings = validate(ClusterSettings, parse_overrides(set))
     count, chosen = _read_k(k), distributed.start(device)
     plan = _Plan(
-        count, open_method(weights, method) if prototypes else None, seed, settings, chosen
+        count, open_method(weights, method) if prototypes else None, int(seed), settings, chosen
     )
     _warn_of_idle_settings(plan, has_encoder=features is None)
 
     if features is not None:
-        items, rows = read_features(Path(features).expanduser())
+        items, rows = read_features(features)
         _check_size(plan, items)
         folder = _make_output_folder(out, features, plan, items.name)
         return on_first(lambda: _cluster(plan, items, rows, None, folder))
@@ -136,14 +135,15 @@ def cluster(
     items = first_then_others(
         lambda: open_images(data, download=download, skip_corrupt=skip_corrupt)
     )
-    assert items.images is not None
+    images = items.images
+    assert images is not None
     _check_size(plan, items)
     own = settings.encoder.model_dump(exclude_unset=True)
     encoder = first_then_others(lambda: load_encoder(weights, branch=branch, set=own))
     folder = _make_output_folder(out, data, plan, f"{items.name}-{encoder.model.name}")
     extractor = Extractor(encoder, chosen, settings.extraction)
-    extracted = extractor.extract([Request(Split(items.images))], items.name)
-    return on_first(lambda: _cluster(plan, items, extracted[0], encoder.model, folder))
+    extracted = extractor.extract([Request(split) for split in images.splits], items.name)
+    return on_first(lambda: _cluster(plan, items, images.join(extracted), encoder.model, folder))
 
 
 def _check_choices(
@@ -193,6 +193,7 @@ def _warn_of_idle_settings(plan: _Plan, *, has_encoder: bool) -> None:
 
 def _make_output_folder(out: str | Path | None, source: str | Path, plan: _Plan, name: str) -> Path:
     how = f"k{plan.k}" if plan.k else plan.algorithm
+    how += f"-seed{plan.seed}" if plan.seed else ""
     default = Path("clusters", re.sub(r"[^\w.-]+", "-", name)[:60].lstrip(".") + f"-{how}")
     folder = Path(out).expanduser() if out else default
     for path in (folder / file for file in (ASSIGNMENTS, SUMMARY, GALLERY)):
@@ -222,7 +223,7 @@ def _cluster(
     columns: dict[str, list[Any]] = {
         "image" if items.images else "row": [_encodable(name) for name in items.names],
         "cluster": found.clusters.tolist(),
-        "confidence": found.confidence.astype(float).round(4).tolist(),
+        "confidence": [float(f"{value:.4g}") for value in found.confidence.tolist()],
     }
     if summary.labelled:
         columns["label"] = [_encodable(label) for label in items.labels]

@@ -21,7 +21,7 @@ def fit(features, seed=0, **settings):
 @pytest.mark.parametrize(("width", "scale"), [(5, 1e-4), (200, 1e4)])
 def test_finds_unequal_clusters_at_any_scale_and_width(width, scale):
     features, labels = blobs(15 * np.eye(4, width) + 3, [400, 150, 60, 25])
-    model = fit(features * scale)
+    model = fit(features * scale, max_clusters=6)
     assert model.clusters == 4
     assert adjusted_rand_score(labels, model.assign(features * scale)[0]) == 1
 
@@ -37,7 +37,7 @@ def test_looks_past_a_first_split_that_gains_nothing():
     ids=["one Gaussian", "constant", "constant and wide", "one row"],
 )
 def test_invents_no_clusters(features, capsys):
-    assert fit(features).probabilities(features).tolist() == [[1.0]] * len(features)
+    assert fit(features, max_clusters=4).probabilities(features).tolist() == [[1.0]] * len(features)
     assert "no separate groups" in capsys.readouterr().err
 
 

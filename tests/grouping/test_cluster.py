@@ -1,0 +1,160 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn import metrics
+from sklearn.datasets import load_digits
+from torch import nn
+
+import sslbench
+
+
+def read(folder="out"):
+    table = pd.read_csv(Path(folder, "assignments.csv"), keep_default_na=False)
+    return table, json.loads(Path(folder, "clusters.json").read_text())
+
+
+@pytest.mark.parametrize(("k", "algorithm"), [(3, "kmeans"), ("auto", "deepdpm")])
+def test_rows_keep_their_order_and_the_largest_cluster_is_0(cli, blobs, k, algorithm):
+    limit = ["--set", "deepdpm.max_clusters=4"] if k == "auto" else []
+    run = cli("cluster", "--features", "blobs.npz", "--k", k, "--out", "out", *limit)
+    table, summary = read()
+    assert list(table) == ["row", "cluster", "confidence", "label"]
+    assert table.row.tolist() == list(range(120))
+    assert table.cluster.tolist() == table.label.tolist() == blobs[1].tolist()
+    assert table.confidence.between(0.7, 1).all()
+    assert (summary["algorithm"], summary["clusters"]) == (algorithm, 3)
+    assert "120 rows of blobs in 3 clusters" in run.stdout
+    assert "Accuracy 100.0, NMI 100.0" in run.stdout
+
+
+def test_labels_change_no_cluster(blobs):
+    np.savez("bare.npz", features=blobs[0])
+    labelled, bare = (sslbench.cluster(features=f"{name}.npz", k=7) for name in ("blobs", "bare"))
+    assert bare.assignments.equals(labelled.assignments.drop(columns="label"))
+    assert (bare.summary.labelled, bare.summary.metrics) == (0, {})
+
+
+def test_another_seed_replaces_no_output(blobs):
+    folders = [sslbench.cluster(features="blobs.npz", k=7, seed=seed).folder for seed in (0, 1)]
+    assert folders == [Path("clusters/blobs-k7"), Path("clusters/blobs-k7-seed1")]
+    assert not read(folders[0])[0].equals(read(folders[1])[0])
+
+
+def test_metrics_are_scikit_learns_and_digits_are_in_its_order():
+    module = nn.Sequential(nn.AdaptiveAvgPool2d(8), nn.Flatten())
+    quick = {"kmeans.restarts": 1, "encoder.input_size": 8}
+    found = sslbench.cluster(module, data="digits", k=10, set=quick, out="out")
+    table, summary = read()
+    assert table.image.tolist() == list(range(1797))
+    assert table.label.tolist() == load_digits().target.tolist()
+    assert table.cluster.tolist() == found.assignments.cluster.tolist()
+    assert summary["metrics"]["accuracy"] > 60
+    for name, score in {
+        "nmi": metrics.normalized_mutual_info_score,
+        "ami": metrics.adjusted_mutual_info_score,
+        "ari": metrics.adjusted_rand_score,
+    }.items():
+        assert summary["metrics"][name] == pytest.approx(100 * score(table.label, table.cluster))
+
+
+@pytest.mark.parametrize("splits", [[""], ["train/", "val/"]], ids=["held out", "split folders"])
+def test_reuses_the_features_of_evaluate(cli, photos, splits):
+    colours = {f"{s}{'cab'[i % 3]}/{i}.png": i % 3 for s in splits for i in range(15)}
+    model = ("--weights", "pixels", "--data", photos(colours))
+    assert "Extracting" in cli("evaluate", *model, "--suite", "knn", "--set", "knn.ks=1").stderr
+    assert "Extracting" not in cli("cluster", *model, "--k", 3, "--out", "out").stderr
+    table, summary = read()
+    assert table.image.tolist() == sorted(colours)
+    assert table.label.tolist() == ["cab"[colours[name]] for name in table.image]
+    assert summary["metrics"]["accuracy"] == 100
+
+
+def test_every_split_is_clustered_and_only_labelled_images_are_scored(photos):
+    names = ["test/0.png", "train/a/1.png", "train/b/2.png", "val/a/3.png", "val/b/4.png"]
+    data = photos(dict(zip(names, [0, 0, 1, 0, 1], strict=True)))
+    module = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    found = sslbench.cluster(module, data=data, k=2, out="out")
+    table, _ = read()
+    assert table.image.tolist() == names
+    assert table.cluster.tolist() == [0, 0, 1, 0, 1]
+    assert table.label.tolist() == ["", "a", "b", "a", "b"]
+    assert (found.summary.labelled, found.summary.metrics["accuracy"]) == (4, 100)
+
+
+def test_arrays_whose_splits_number_their_rows_alike():
+    dark, light = np.zeros((8, 8, 3), np.uint8), np.zeros((8, 8, 3), np.uint8)
+    dark[:4], light[4:] = 200, 200
+    arrays = {"train_images": [dark, light, dark], "test_images": [light, dark]}
+    np.savez("cells.npz", **arrays, train_labels=[0, 1, 0], test_labels=[1, 0])
+    table = sslbench.cluster("pixels", data="cells.npz", k=2).assignments
+    assert table.image.tolist() == ["train/0", "train/1", "train/2", "test/0", "test/1"]
+    assert table.cluster.tolist() == [0, 1, 0, 1, 0]
+
+
+def test_a_corrupt_image_is_named_or_counted_and_replaces_nothing(cli, photos):
+    data = photos({f"{i}.png": i % 2 for i in range(4)})
+    command = ("cluster", "--weights", "pixels", "--data", data, "--k", 2, "--out", "out")
+    cli(*command)
+    Path("photos/1.png").write_bytes(b"no image")
+    refused = cli(*command)
+    assert (refused.exit_code, len(read()[0])) == (2, 4)
+    assert "1.png" in refused.stderr
+    cli(*command, "--skip-corrupt")
+    table, summary = read()
+    assert table.image.tolist() == ["0.png", "2.png", "3.png"]
+    assert (table.cluster.tolist(), summary["skipped_images"]) == ([0, 0, 1], 1)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--k 3", "Say what to cluster"),
+        ("--weights pixels", "Say what to cluster"),
+        ("--features blobs.npz --data digits", "already extracted"),
+        ("--features absent.npz", "no file absent.npz"),
+        *[(f"--features blobs.npz --k {k}", "from 1 to 4096") for k in (0, -1, 2.5, "ten", 4097)],
+        ("--features blobs.npz --k 121", "holds only 120"),
+        ("--features blobs.npz --seed -1", "--seed must be"),
+        ("--features blobs.npz --set blur=0.1", "Did you mean 'deepdpm.blur'"),
+        ("--features blobs.npz --set deepdpm.blur=0", "Bad value 0"),
+        ("--features blobs.npz --out blobs.npz", "Cannot create the folder"),
+        ("--weights pixels --data ./absent", "no file, folder or dataset"),
+        ("--weights pixels --data blobs.npz", "embeddings go to --features"),
+        ("--weights pixels --data digits --prototypes --k 3", "training has fixed"),
+        ("--weights pixels --data digits --prototypes --branch student", "Drop --branch"),
+        ("--weights pixels --data digits --prototypes", "Only a checkpoint trained here"),
+        ("--weights pixels --data digits --method carp", "Add --prototypes"),
+    ],
+)
+def test_bad_arguments(cli, blobs, words, message):
+    run = cli("cluster", *words.split())
+    assert (run.exit_code, run.stdout) == (2, "")
+    assert message in run.stderr
+    assert not Path("clusters").exists()
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"x": np.eye(3)}, "It needs features, and bad.npz holds x."),
+        ({"features": np.ones(3)}, "shape (3,)"),
+        ({"features": np.ones((0, 3))}, "shape (0, 3)"),
+        ({"features": [[0, 1], [np.nan, 1]]}, "row 1 of 'features'"),
+        ({"features": np.eye(3), "labels": [0, 1]}, "'labels' has the shape (2,)"),
+        ({"features": np.eye(3), "labels": np.eye(3)}, "one class for each row"),
+        ({"features": np.eye(3), "labels": [0, 0.5, 1]}, "not whole"),
+    ],
+)
+def test_bad_arrays(cli, arrays, message):
+    np.savez("bad.npz", **arrays)
+    run = cli("cluster", "--features", "bad.npz", "--k", 1)
+    assert run.exit_code == 2
+    assert message in run.stderr
+
+
+def test_settings_of_another_algorithm_are_pointed_out(cli, blobs):
+    run = cli("cluster", "--features", "blobs.npz", "--k", 3, "--set", "deepdpm.blur=0.1")
+    assert "The settings of deepdpm have no effect" in run.stderr
