@@ -10,7 +10,7 @@ from sslbench.data.dataset import Dataset
 from sslbench.data.imagenet import LISTS
 from sslbench.encoders.encoder import Encoder
 from sslbench.encoders.requests import Request
-from sslbench.evaluation.benchmark import Context, Counts, NotApplicable, Outcome
+from sslbench.evaluation.benchmark import Context, Counts, NotApplicable, Outcome, labelled_split
 from sslbench.transfer.backbones import Tuned, frozen_backbone
 from sslbench.transfer.benchmark import TransferBenchmark, train_labels
 from sslbench.transfer.fitting import fit
@@ -50,28 +50,26 @@ class SemiSupervised(TransferBenchmark):
         requests = super().requests(dataset)
         if not self._uses_lists(dataset):
             return requests
-        train, instead = requests.pop("train"), "--set semisup.subsets=drawn"
+        view = requests.pop("train").view
         for percent in self.config.percents:
             name = f"train_{percent}pct"
             if name not in LISTS or not _is_imagenet(dataset):
-                raise NotApplicable(f"SimCLR lists only 1% and 10% of ImageNet. Use {instead}.")
-            if name not in dataset.splits:
                 raise NotApplicable(
-                    f"It needs SimCLR's {LISTS[name]} in ImageNet's folder. Add --download, or "
-                    f"for another protocol {instead}."
+                    "SimCLR lists only 1% and 10% of ImageNet. Use --set semisup.subsets=drawn."
                 )
-            requests[name] = Request(dataset.splits[name], train.view)
+            requests[name] = Request(labelled_split(dataset, name), view)
         return requests
 
     def run(self, encoder: Encoder, dataset: Dataset, context: Context, folder: Path) -> Outcome:
         config, classes = self.config, len(dataset.classes)
+        test = self.requests(dataset)["test"]
         plan = {
             percent: [self.job(dataset, percent, run) for run in range(config.runs)]
             for percent in config.percents
         }
         notes = standard_notes([jobs[0] for jobs in plan.values()], classes)
         kind = Tuned if next(encoder.parameters(), None) is not None else frozen_backbone
-        backbone = kind(encoder, self.requests(dataset)["test"], config, context.device)
+        backbone = kind(encoder, test, config, context.device)
         if isinstance(backbone, Tuned):
             backbone.require_memory_for(plan[config.percents[-1]][0])
         else:

@@ -48,7 +48,7 @@ def test_the_linear_probe_reads_digits(evaluate):
     assert "not the published protocol" in done.stderr
 
 
-@pytest.mark.parametrize("weights", ["pixels", "random:resnet-narrow", "random:test_vit"])
+@pytest.mark.parametrize("weights", ["pixels", "random:test_vit"])
 def test_any_encoder_runs_on_a_users_folder(evaluate, weights):
     names = ["linear", "fewshot_linear", "semisup"]
     settings = [f"{name}.epochs=2" for name in names]

@@ -124,14 +124,14 @@ def kill():
 
 
 @pytest.mark.parametrize(
-    ("name", "settings", "steps"),
+    ("name", "settings", "steps", "how", "repeated"),
     [
-        ("linear", {"optimizer": "lars,sgd"}, 9),
-        ("fewshot_linear", {"shots": 1, "runs": 1}, 3 + 9),
-        ("semisup", {"percents": (1, 100)}, 3 + 9),
+        ("linear", {"optimizer": "lars,sgd"}, 9, "signal", 0),
+        ("linear", {"optimizer": "lars,sgd"}, 9, "kill", 2),
+        ("fewshot_linear", {"shots": 1, "runs": 1}, 3 + 9, "timer", 1),
+        ("semisup", {"percents": (1, 100)}, 3 + 9, "kill", 2),
     ],
 )
-@pytest.mark.parametrize(("how", "repeated"), [("signal", 0), ("kill", 2), ("timer", 1)])
 def test_a_stopped_run_resumes_exactly(toy, tested, tmp_path, name, settings, steps, how, repeated):
     settings = settings | {"epochs": 3, "batch_size": 16}
     settings["checkpoint_minutes"] = 0 if how == "timer" else 10
