@@ -1,0 +1,53 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from sslbench import evaluate
+
+SCRIPT = """
+import os, pathlib, sslbench, torch
+from sslbench.data.images import FileImages
+
+rank, load, decoded = os.environ["RANK"], FileImages.load, []
+FileImages.load = lambda images, i: decoded.append(images.name(i)) or load(images, i)
+encoder = torch.load("toy.pt", weights_only=False)
+sslbench.evaluate(encoder, data="own", out="two.json", device="cpu")
+pathlib.Path(f"decoded{rank}").write_text(" ".join(decoded))
+try:
+    sslbench.evaluate(encoder, data="broken", suite="rank", device="cpu")
+except sslbench.UsageError as error:
+    pathlib.Path(f"error{rank}").write_text(str(error))
+"""
+
+
+def test_two_processes_share_an_odd_number_of_images_and_score_as_one(photos, toy, recorded):
+    photos("own", train=17, test=3)  # 51 images make three chunks, and 9 leave one process idle.
+    (photos("broken", train=9, test=1) / "train/class2/8.png").write_text("no image")
+    torch.save(toy(), "toy.pt")
+    Path("two.py").write_text(SCRIPT)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+    done = subprocess.run(
+        [*torchrun, "--local-addr=127.0.0.1", "--nproc-per-node=2", "two.py"],
+        env=os.environ | {"SSLBENCH_CACHE": "cache of two", "OMP_NUM_THREADS": "1"},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert done.returncode == 0, done.stderr
+
+    one, two = recorded(*evaluate(toy(), data="own", device="cpu")), recorded("two.json")
+    assert one.keys() == two.keys()
+    for key, score in one.items():
+        assert (two[key].status, two[key].fingerprint) == ("ok", score.fingerprint)
+        for name, metric in score.metrics.items():
+            assert two[key].metrics[name].value == pytest.approx(metric.value, abs=1e-4)
+
+    first, second = (Path(f"decoded{rank}").read_text().split() for rank in "01")
+    assert second
+    assert len(first + second) == len({*first, *second}) == 60
+    # The second process met the corrupt image, and both stopped.
+    assert all("8.png" in Path(f"error{rank}").read_text() for rank in "01")
