@@ -123,7 +123,7 @@ def test_a_users_module_is_scored_as_it_is_now_and_left_as_it_was(own, toy, scor
 
 def test_a_benchmark_that_fails_does_not_stop_the_others(own, recorded, monkeypatch):
     monkeypatch.setattr("sslbench.benchmarks.knn.KNN.score", lambda *_: 1 / 0)
-    with pytest.raises(RunError, match="1 of 2 scores failed: knn on own.*ZeroDivisionError"):
+    with pytest.raises(RunError, match=r"1 of 2 scores failed: knn on own.*ZeroDivisionError"):
         evaluate("pixels", data=own, suite="knn,rank")
     assert [s.status for s in recorded("results/pixels.json").values()] == ["failed", "ok"]
 

@@ -1,6 +1,8 @@
 """The paper's tables. Readers have their own tests, so small datasets stand in for their output."""
 
+import re
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -98,7 +100,7 @@ def test_all_fills_the_papers_tables(present, recorded):
 def test_absent_and_broken_datasets_do_not_stop_the_others(present, recorded, capsys):
     present |= {name: miniature(name) for name in EIGHT[2:]}
     present["pets"] = UsageError("Cannot read trainval.txt.")
-    with pytest.raises(RunError, match="knn on pets. The first cause: Cannot read trainval.txt"):
+    with pytest.raises(RunError, match=r"knn on pets. The first cause: Cannot read trainval.txt"):
         evaluate("pixels", suite="knn")
     statuses = {name: s.status for (_, name), s in recorded("results/pixels.json").items()}
     unscored = {"pets": "failed", "flowers102": "skipped", "imagenet": "skipped"}
@@ -143,3 +145,12 @@ def test_imagenet_without_its_list_says_what_to_fetch(present):
     present["imagenet"] = replace(whole, splits={k: whole.splits[k] for k in ("train", "test")})
     with pytest.raises(UsageError, match=r"10percent\.txt.*--download"):
         evaluate("pixels", suite="kmeans", data="imagenet")
+
+
+def test_the_manual_lists_every_setting():
+    page = (Path(__file__).parents[2] / "docs/protocols.md").read_text("utf-8")
+    for entry in resolve_suite("all", {}):
+        section = page.partition(f"\n## {entry.name}\n")[2].partition("\n## ")[0]
+        table = section.partition("| Setting |")[2]
+        listed = re.findall(r"`(\w+)`", "".join(re.findall(r"^\|(.*?)\|", table, re.M)))
+        assert sorted(listed) == sorted(entry.kind.Config.model_fields)
