@@ -102,7 +102,7 @@ class Model(_Record):
         history: for a checkpoint made here, one record per epoch, as in ``metrics.jsonl``.
     """
 
-    name: str
+    name: str = Field(min_length=1)
     sha256: str | None = None
     arch: str | None = None
     branch: str | None = None

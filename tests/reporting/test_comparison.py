@@ -3,10 +3,12 @@ import io
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 import sslbench
+from sslbench.reporting import ranking
 
 
 @pytest.fixture
@@ -237,6 +239,15 @@ def test_python_prints_only_when_asked(result, score, capsys):
     assert capsys.readouterr().out == ""
     sslbench.compare("results", format="csv")
     assert capsys.readouterr().out.startswith("model,")
+
+
+def test_a_table_tests_each_model_once_and_not_each_pair(result, score, words, monkeypatch):
+    for i in range(30):
+        result(f"m{i}", score(50 + i))
+    counted = Mock(wraps=ranking.seed_test)
+    monkeypatch.setattr(ranking, "seed_test", counted)
+    words()
+    assert counted.call_count == 29
 
 
 def test_the_command_imports_nothing_heavy(result, score):

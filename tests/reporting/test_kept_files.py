@@ -1,6 +1,7 @@
 """Files that released versions wrote. Never regenerate them: users keep theirs for ever."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -8,9 +9,11 @@ import pytest
 
 import sslbench
 from sslbench.reporting.formats import FORMATS
+from sslbench.reporting.schema import Metric, Model, Score
 from sslbench.reporting.store import add_score, read_result
 
 KEPT = Path(__file__).parent / "schema1"
+DOCS = Path(__file__).parents[2] / "docs"
 
 
 @pytest.fixture(autouse=True)
@@ -37,6 +40,26 @@ def test_writing_one_again_loses_nothing():
     kept = read_result(path)
     add_score(path, kept.model, kept.environment, kept.scores[0])
     assert json.loads(path.read_text()) == json.loads((KEPT / path.name).read_text())
+
+
+def example(page, language):
+    return re.search(f"```{language}\n(.*?)```", (DOCS / page).read_text("utf-8"), re.S)[1]
+
+
+def test_the_manuals_examples(cli, monkeypatch, capsys):
+    monkeypatch.setenv("COLUMNS", "80")
+    assert cli("compare", "results").stdout == example("comparing.md", "text")
+    exec(example("comparing.md", "python"))
+    assert "-16.31" in capsys.readouterr().out
+    Path("mine.json").write_text(example("result-files.md", "json"))
+    assert "80.9" in cli("compare", "mine.json").stdout
+
+
+def test_the_manual_names_every_field(records):
+    stored = [*Model.model_fields, *Score.model_fields, *Metric.model_fields]
+    for page, fields in {"result-files.md": stored, "comparing.md": records()[0]}.items():
+        text = (DOCS / page).read_text("utf-8")
+        assert [field for field in fields if f"`{field}`" not in text] == []
 
 
 def test_a_new_score_is_still_paired_with_theirs():
