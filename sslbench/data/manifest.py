@@ -99,9 +99,12 @@ def _text(file: Path) -> str:
     except UsageError as error:
         if not isinstance(error.__cause__, UnicodeDecodeError):
             raise
-    # Excel's plain "CSV". If the guess is wrong, the paths will not be found.
+        try:
+            text = file.read_text("cp1252")  # Excel's plain "CSV".
+        except UnicodeDecodeError:  # Replacing these bytes could make two labels one.
+            raise error from None
     notice(f"{file} is not UTF-8 text, so it is read as Windows-1252.")
-    return file.read_text("cp1252", errors="replace")
+    return text
 
 
 def _rows(file: Path) -> Iterator[_Row]:
@@ -117,7 +120,7 @@ def _rows(file: Path) -> Iterator[_Row]:
             if any(cells[len(header) :]):
                 raise csv.Error("it has more cells than the header")
             if any("\0" in cell for cell in cells):
-                raise csv.Error("it is not text")
+                raise UsageError(f"{file}, line {line}: not text. Save the file as UTF-8 CSV.")
             if any(cells):
                 cells += [""] * (len(header) - len(cells))
                 path, label, split = (None if i is None else cells[i] for i in columns)

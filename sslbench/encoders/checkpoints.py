@@ -147,7 +147,8 @@ class Checkpoint:
             return f"{self.label} holds no {self.backbone.arch}, only {groups}. Check encoder.arch."
         return (
             f"{self.label} holds no ResNet, only {groups}. Give a file with the backbone; for "
-            "another architecture, such as a ViT, set encoder.arch=timm:NAME."
+            "another architecture, such as a ViT, set encoder.arch=timm:NAME, or give a "
+            "transformers model as hf:FOLDER."
         )
 
 

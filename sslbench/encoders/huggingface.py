@@ -56,7 +56,10 @@ def huggingface_encoder(repository: str, settings: Mapping[str, Any]) -> Encoder
         config = transformers.AutoConfig.from_pretrained(repository, trust_remote_code=False)
         takes_images = hasattr(getattr(config, "vision_config", config), "num_channels")
         if not takes_images or getattr(config, "is_encoder_decoder", False):
-            raise UsageError(f"{source} is a {config.model_type} model, not an image encoder.")
+            raise UsageError(
+                f"{source} is a {config.model_type} model, not an image encoder. If a ResNet is "
+                "part of it, give its file of weights instead."
+            )
         if hasattr(config, "mask_ratio"):
             config.mask_ratio = 0.0  # A masked autoencoder hides patches even in eval mode.
         if not {"mean", "std"} <= settings.keys():

@@ -69,8 +69,10 @@ def test_label_and_split_are_optional(read):
         (PLAIN.replace("NA", "a,b"), "line 3: it has more cells"),
         (PLAIN.replace("NA", '"NA'), "close every quote"),
         (PLAIN.replace("café,val", "tea,val"), "no training images of 'tea'"),
+        (PLAIN.replace("NA", "N\0A"), "line 3: not text"),
+        ("path,label\nim/1.jpg,黒\nim/2.jpg,助".encode("shift_jis"), "line 2: not UTF-8"),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_a_fault_is_told_with_its_line(read, content, message):
     with pytest.raises(UsageError, match=message):

@@ -135,6 +135,17 @@ def test_the_real_files_of_timm_and_transformers_hold_one_network():
 
 
 @pytest.mark.network
+def test_a_real_layout_that_nobody_listed(transformers, probe, assert_features):
+    from huggingface_hub import hf_hub_download
+
+    detector = transformers.AutoModel.from_pretrained(repository := "facebook/detr-resnet-50")
+    resnet = next(module for module in detector.modules() if hasattr(module, "layer4"))
+    with torch.no_grad():
+        expected = resnet(probe)[-1].mean((2, 3))
+    assert_features(load_encoder(hf_hub_download(repository, "model.safetensors")), expected)
+
+
+@pytest.mark.network
 def test_dinov2_gives_its_class_token(transformers):
     encoder, images = load_encoder("hf:facebook/dinov2-small"), torch.randn(1, 3, 56, 84)
     model = transformers.AutoModel.from_pretrained("facebook/dinov2-small")

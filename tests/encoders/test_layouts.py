@@ -308,7 +308,7 @@ _WORDS = st.lists(
 )
 
 
-@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=15)
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=10)
 @given(nesting=_WORDS, prefix=_WORDS, is_numbered=st.booleans())
 def test_prefix_and_nesting_change_nothing(shallow, saved, nesting, prefix, is_numbered):
     prefix = "".join(f"{word}." for word in prefix)

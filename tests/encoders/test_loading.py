@@ -6,6 +6,7 @@ import torchvision
 from torch import nn
 
 from sslbench import UsageError, load_encoder
+from sslbench.encoders.options import EncoderSettings
 
 
 @pytest.mark.parametrize(
@@ -44,6 +45,11 @@ def test_a_wrong_source_names_the_fix(source, message):
 def test_a_wrong_option_names_the_fix(options, message, shallow, saved):
     with pytest.raises(UsageError, match=message):
         load_encoder(saved(shallow.state), **options)
+
+
+def test_the_manual_lists_every_setting():
+    page = (Path(__file__).parents[2] / "docs/checkpoints.md").read_text("utf-8")
+    assert [key for key in EncoderSettings.model_fields if f"`{key}`" not in page] == []
 
 
 def test_pixels_are_centred_and_at_most_32_a_side():

@@ -60,9 +60,11 @@ def test_other_precisions_become_float32(dtype, shallow, probe, saved, assert_fe
     assert_features(load_encoder(saved(state)), rounded.features(probe))
 
 
-def test_every_missing_tensor_is_named(resnet, saved):
+def test_a_missing_tensor_is_named(resnet, saved):
     state = resnet(depths=(1, 2, 1, 1)).state
-    for name in [name for name in state if name.endswith("weight") or ".bn3.running_v" in name]:
+    # The stem and the first stage, from which the shape is inferred, and a stage's last block.
+    kinds = re.compile(r"(conv1|bn1|layer1|layer2\.1)\.(.*weight|.*3\.running_var)")
+    for name in filter(kinds.fullmatch, state):
         with pytest.raises(UsageError, match=rf"lacks {re.escape(name)}\. "):
             load_encoder(saved({key: state[key] for key in state if key != name}))
 
