@@ -61,7 +61,8 @@ def latex_text(text: str) -> str:
 def _latex_character(character: str) -> str:
     if character in _LATEX or character.isascii():
         return _LATEX.get(character, character)
-    letter, *accents = unicodedata.normalize("NFD", character)
-    if letter.isascii() and letter.isalpha() and "".join(accents) in _LATEX_ACCENTS:
-        return f"\\{_LATEX_ACCENTS[accents[0]]}{{{letter}}}"
+    parts = unicodedata.normalize("NFD", character)
+    letter, accent = parts[0], parts[1:]
+    if letter.isascii() and letter.isalpha() and accent in _LATEX_ACCENTS:
+        return f"\\{_LATEX_ACCENTS[accent]}{{{letter}}}"
     return f"(U+{ord(character):04X})"

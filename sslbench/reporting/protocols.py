@@ -37,7 +37,7 @@ def find_protocols(results: Mapping[str, Result]) -> list[Protocol]:
                     f"The file of '{name}' holds {score.benchmark} on {score.dataset} twice, with "
                     "the same settings. Delete one of the two."
                 )
-    protocols = []
+    protocols: list[Protocol] = []
     for datasets in found.values():
         for variants in datasets.values():
             _tell_apart(list(variants.values()))
@@ -62,8 +62,8 @@ def _tell_apart(variants: list[Protocol]) -> None:
     differing = _differing_keys(choices)
     for number, (protocol, chosen) in enumerate(zip(variants, choices, strict=True), start=1):
         protocol.variant = f"({number})"
-        if chosen["data fingerprint"]:
-            chosen["data fingerprint"] = short_hash(chosen["data fingerprint"])
+        if fingerprint := protocol.example.fingerprint:
+            chosen["data fingerprint"] = short_hash(fingerprint)
         protocol.notes.append(
             f"{protocol.label} is ranked apart, as the protocols differ. "
             f"It has {describe({key: chosen.get(key) for key in differing})}."

@@ -102,7 +102,7 @@ def _attach_to_release(row: Row, published: dict[_Model, Row]) -> list[str]:
     model = _Model(which.method, str(which.epochs), "yes" if which.multicrop else "no", False)
     # The draft quotes the same releases as the paper, but its CARP models are other checkpoints.
     models = [model] if which.method == "CARP" else [model, model._replace(is_draft=True)]
-    twins = {}
+    twins: dict[str, None] = {}
     for twin in filter(None, map(published.get, models)):
         for column, cell in row.cells.items():
             if column in twin.cells and cell.published is None:

@@ -53,7 +53,7 @@ def _test(pairs: list[Pair], family: int) -> dict[Pair, Verdict]:
 def summarise(columns: list[Column], rows: list[Row]) -> list[str]:
     """Give the rows an average and a mean rank, order them by it, and say what it covers."""
     tasks: dict[tuple[str, str], list[Column]] = defaultdict(list)
-    left_out = {}
+    left_out: dict[tuple[str, str], None] = {}
     for column in filter(_is_counted, columns):
         task = (column.protocol.benchmark, column.protocol.dataset)
         if all(_is_whole(row, column) for row in rows):
