@@ -55,9 +55,12 @@ class DeepDPM(Benchmark):
         metrics["clusters"] = Metric(
             value=float(np.mean(found)), unit="clusters", runs=found if len(found) > 1 else None
         )
+        notes = [f"The labels have {len(classes):,} classes, which the fit is not told."]
+        if self.config.max_clusters in found:
+            notes.append("A fit stopped at deepdpm.max_clusters, so there may be more clusters.")
         return Outcome(
             metrics,
             headline=["accuracy", "nmi", "ari", "clusters"],
             settings={"fit_split": "train" if fitted else "all"},
-            notes=[f"The labels have {len(classes):,} classes, which the fit is not told."],
+            notes=notes,
         )

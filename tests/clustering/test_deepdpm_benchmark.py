@@ -24,6 +24,7 @@ def test_reports_the_clusters_of_each_fit_and_their_accuracy(cli):
     assert (clusters["value"], clusters["runs"]) == (2, [2, 2])
     assert accuracy["low"] < accuracy["value"] == pytest.approx(90)
     assert score["settings"]["fit_split"] == "all"
+    assert "stopped at deepdpm.max_clusters" in score["notes"][-1]
 
 
 def test_fits_on_train_and_scores_test(cli):
