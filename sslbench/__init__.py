@@ -21,6 +21,7 @@ _HOMES = {
     "Setup": "training.method",
     "Network": "training.networks",
     "mlp": "training.networks",
+    "sinkhorn": "clustering.sinkhorn",
     "Benchmark": "evaluation.benchmark",
     "ImageBenchmark": "evaluation.benchmark",
     "Context": "evaluation.benchmark",

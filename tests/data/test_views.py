@@ -97,7 +97,9 @@ def test_blur_grey_and_solarise_are_pillows():
     images, radii = list(map(picture, range(5))), [0.1, 0.5, 1.0, 1.5, 2.0]
     blurred = [i.filter(ImageFilter.GaussianBlur(r)) for i, r in zip(images, radii, strict=True)]
     batch = tensors(images)
-    assert_within_levels(photometric.blur(batch, torch.tensor(radii)), tensors(blurred), 2)
+    found = photometric.blur(batch, torch.tensor(radii))
+    assert_within_levels(found, tensors(blurred), 3)  # Pillow rounds after each of its six passes.
+    assert (found - tensors(blurred)).abs().mean() < 0.5 / 255
     assert_within_levels(photometric.solarize(batch), tensors(map(ImageOps.solarize, images)), 0.01)
     assert_within_levels(photometric.grayscale(batch), tensors(map(T.Grayscale(3), images)), 0.6)
 

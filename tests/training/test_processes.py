@@ -84,7 +84,7 @@ def test_negatives_and_labels_cover_both_processes(ranks, cases):
 def test_every_method_trains_and_resumes_exactly(folder, method, assert_same_run):
     runs = (torch.load(folder / name / "checkpoint.pth") for name in (f"{method}-resumed", method))
     resumed, unbroken = runs
-    assert (resumed["step"], resumed["setup"]["processes"]) == (8, 2)
+    assert (len(resumed["history"]), resumed["setup"]["processes"]) == (2, 2)
     assert_same_run(resumed, unbroken)
     buffers = resumed["process_buffers"], unbroken["process_buffers"]
     torch.testing.assert_close(*buffers, atol=0, rtol=0)

@@ -153,7 +153,7 @@ def test_collapse_needs_two_epochs_of_the_same_symptom():
 
 def test_a_collapsed_run_is_told_what_to_try(cli, words):
     done = cli(*words("swav", {"method.temperature": 1000}))
-    assert "pinned at chance" in done.stderr
+    assert "may have collapsed" in done.stderr
     assert "method.epsilon=0.03" in done.stderr
 
 

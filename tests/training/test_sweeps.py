@@ -1,0 +1,136 @@
+import json
+import os
+import signal
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+from sslbench import RunError, UsageError
+from sslbench.errors import Interrupted
+from sslbench.sweeps import run as sweep_run
+from sslbench.sweeps.grid import SweepFile, expand, read_sweep
+from sslbench.sweeps.launch import launch
+from sslbench.training.trainer import Trainer
+
+SHIPPED = sorted((Path(__file__).parents[2] / "sweeps").glob("*.yaml"))
+
+
+@pytest.fixture
+def launched(monkeypatch, cli):
+    """Runs a sweep's commands in this process, and lists their verbs."""
+    verbs = []
+
+    def run_here(words, processes):
+        verbs.append(words[0])
+        if (done := cli(*words)).exit_code:
+            raise RunError(done.stderr)
+
+    monkeypatch.setattr(sweep_run, "launch", run_here)
+    return verbs
+
+
+@pytest.fixture
+def write(images):
+    def write_sweep(**parts):
+        train = {"data": str(images), "recipe": "tiny", "epochs": 1, "batch_size": 16}
+        content = {"train": train | {"method": "carp"}, "evaluate": {"suite": "knn"}} | parts
+        Path("study.yaml").write_text(yaml.safe_dump(content))
+
+    return write_sweep
+
+
+def results():
+    return {p.stem: json.loads(p.read_text()) for p in sorted(Path("results/study").glob("*.json"))}
+
+
+def test_runs_are_named_by_what_varies_and_seeds_vary_slowest():
+    sweep = SweepFile(
+        train={"epochs": 1, "method.prototypes": 8},
+        cases={"a": {"method": "carp"}, "b": {"method": "swav", "epochs": 2}},
+        grid={"seed": [0, 1], "optimizer": {"lr": [0.5]}},
+    )
+    runs = expand(sweep, {"batch_size": 4})
+    assert list(runs) == ["a-seed0-lr=0.5", "b-seed0-lr=0.5", "a-seed1-lr=0.5", "b-seed1-lr=0.5"]
+    assert runs["b-seed1-lr=0.5"] == {
+        "method": {"name": "swav", "prototypes": 8},
+        "optimizer": {"lr": 0.5},
+        **{"epochs": 2, "seed": 1, "batch_size": 4},
+    }
+
+
+@pytest.mark.parametrize(
+    ("grid", "message"),
+    [
+        ({"seed": 3}, "needs a list"),
+        ({"seed": [1, 1]}, "Several runs"),
+        ({"epochs": [1, 2]}, "cannot also set"),
+        ({"seed": list(range(1001))}, "Split it"),
+    ],
+)
+def test_a_bad_grid_is_refused(grid, message):
+    with pytest.raises(UsageError, match=message):
+        expand(SweepFile(grid=grid), {"epochs": 5})
+
+
+@pytest.mark.parametrize("path", SHIPPED, ids=lambda path: path.stem)
+def test_the_shipped_sweeps_can_start(cli, path):
+    checked = cli("sweep", path, "--dry-run", "--data=digits", "--device=cpu")
+    runs = expand(read_sweep(path), {})
+    fitting = [name for name, run in runs.items() if run["batch_size"] < 1400]
+    assert len(fitting) > 1
+    assert checked.stdout.splitlines() == [f"to do    {name}" for name in fitting]
+
+
+def test_finished_runs_are_skipped_and_seeds_share_a_group(cli, write, launched):
+    write(grid={"seed": [0]})
+    assert cli("sweep", "study.yaml").stdout == f"{Path('results/study')}\n"
+    write(grid={"seed": [0, 1]})
+    assert cli("sweep", "study.yaml").exit_code == 0
+    Path("runs/study/seed0/checkpoint.pth").unlink()
+    assert cli("sweep", "study.yaml").exit_code == 0
+    assert launched == ["train", "evaluate"] * 2
+    first, second = (result["model"] for result in results().values())
+    assert (first["group"], first["seed"], second["seed"]) == (second["group"], 0, 1)
+
+
+def test_a_result_of_other_settings_is_neither_reused_nor_replaced(cli, write, launched):
+    write()
+    cli("sweep", "study.yaml")
+    before = results()
+    refused = cli("sweep", "study.yaml", "--set=epochs=2")
+    assert refused.exit_code == 2
+    assert "comes from other settings" in refused.stderr
+    assert results() == before
+
+
+def test_a_failed_run_does_not_stop_the_others(cli, write, launched, monkeypatch):
+    update = Trainer.update
+
+    def diverging_update(self, position):
+        update(self, position)
+        if self.config.seed == 7:
+            self.method.student.prototypes.data.fill_(torch.nan)
+
+    monkeypatch.setattr(Trainer, "update", diverging_update)
+    write(cases={"diverges": {"seed": 7}, "misspelt": {"epoch": 1}, "works": {}})
+    done = cli("sweep", "study.yaml")
+    assert done.exit_code == 1
+    assert "2 of the sweep's runs failed" in done.stderr
+    assert list(results()) == ["works"]
+
+
+def test_a_command_runs_in_its_own_process_and_its_failure_is_reported(capfd):
+    launch(["--version"], 1)
+    with pytest.raises(RunError, match="`compare` failed"):
+        launch(["compare", "absent.json"], 1)
+    assert "absent.json" in capfd.readouterr().err
+
+
+def test_a_stop_signal_is_passed_on():
+    os.mkfifo("never.json")
+    threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGTERM)).start()
+    with pytest.raises(Interrupted, match="Run the sweep again"):
+        launch(["train", "--config=never.json"], 1)
