@@ -46,24 +46,24 @@ class FewShotLinear(TransferBenchmark):
         if config.schedule == "cosine":
             schedule = cosine_schedule(config.epochs)
 
-        def job(name: str, rows: Rows, key: tuple[int, int]) -> Job:
+        def job_of(name: str, rows: Rows, key: tuple[int, int]) -> Job:
             name, split = f"fewshot_linear {name}", dataset.splits["train"]
             return Job(name, split, rows, heads, config.batch_size, schedule, key)
 
         keys = [(config.seed, run) for run in range(config.runs)]
         plan = {
-            f"_n{n}": [job(f"n={n} run {k[1] + 1}", draw_shots(labels, n, k), k) for k in keys]
+            f"_n{n}": [job_of(f"n={n} run {k[1] + 1}", draw_shots(labels, n, k), k) for k in keys]
             for n in config.shots
         }
         if config.full:
-            plan["_full"] = [job("full", np.arange(len(labels)), keys[0])]
+            plan["_full"] = [job_of("full", np.arange(len(labels)), keys[0])]
+        fits = {job: fit(job, backbone, classes, folder) for jobs in plan.values() for job in jobs}
         metrics = {}
         for suffix, jobs in plan.items():
-            runs = [fit(job, backbone, classes, folder) for job in jobs]
-            metrics |= accuracies(runs, suffix, classes, context.resampler)
+            metrics |= accuracies([fits[job] for job in jobs], suffix, classes, context.resampler)
         headline = [f"top1{suffix}" for suffix in plan]
 
-        notes = standard_notes([jobs[0] for jobs in plan.values()], classes) + config.notes()
+        notes = standard_notes(fits, classes) + config.notes()
         if small := int((np.bincount(labels) < config.shots[-1]).sum()):
             notes.append(
                 f"{small:,} of {classes:,} classes have fewer than {config.shots[-1]} training "

@@ -80,7 +80,7 @@ class Linear(TransferBenchmark):
         backbone = frozen_backbone(encoder, self.requests(dataset)["test"], config, context.device)
         result = fit(job, backbone, classes, folder)
 
-        notes = _grid_notes(heads, result) + standard_notes([job], classes) + config.notes()
+        notes = _grid_notes(heads, result) + standard_notes({job: result}, classes) + config.notes()
         if config.batch_size is None and job.batch_size != recipe["batch_size"]:
             notes.append(
                 f"The recipe's batch of {recipe['batch_size']:,} was cut to {job.batch_size:,}, "

@@ -67,20 +67,19 @@ class SemiSupervised(TransferBenchmark):
             percent: [self.job(dataset, percent, run) for run in range(config.runs)]
             for percent in config.percents
         }
-        notes = standard_notes([jobs[0] for jobs in plan.values()], classes)
         kind = Tuned if next(encoder.parameters(), None) is not None else frozen_backbone
         backbone = kind(encoder, test, config, context.device)
         if isinstance(backbone, Tuned):
             backbone.require_memory_for(plan[config.percents[-1]][0])
-        else:
-            notes.append("The encoder has no weights, so only the head was trained.")
-
+        fits = {job: fit(job, backbone, classes, folder) for jobs in plan.values() for job in jobs}
         metrics = {}
         for percent, jobs in plan.items():
-            runs = [fit(job, backbone, classes, folder) for job in jobs]
+            runs = [fits[job] for job in jobs]
             metrics |= accuracies(runs, f"_{percent}pct", classes, context.resampler)
 
-        uses_lists = self._uses_lists(dataset)
+        notes, uses_lists = standard_notes(fits, classes), self._uses_lists(dataset)
+        if not isinstance(backbone, Tuned):
+            notes.append("The encoder has no weights, so only the head was trained.")
         if not uses_lists:
             sizes = ", ".join(f"{len(jobs[0].rows):,} for {p}%" for p, jobs in plan.items())
             notes.append(

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from sslbench import distributed
 from sslbench.console import notice, progress
@@ -64,6 +63,8 @@ class _Loop:
         self._fit: Fit | None = None
         self._step = 0
         """Batches done in the epoch after that of ``_fit``."""
+        self._losses = torch.zeros(len(job.heads), device=backbone.device)
+        """(H,) sums over the images of those batches, once averaged over the processes."""
         self._saved_at = time.monotonic()
 
     def run(self, so_far: Fit | None, saved: dict[str, Any]) -> Fit:
@@ -72,34 +73,32 @@ class _Loop:
         if saved:
             self._learner.load_state_dict(saved.pop("learner"))
             self._step = saved["step"]
+            self._losses.copy_(saved["losses"])
             notice(f"{job.name}: resuming after step {self._step:,} of epoch {done + 1}")
         told_at = time.monotonic()
         for epoch in range(done, epochs):
-            losses = self._train(epoch)
+            self._train(epoch)
             last = self._test(epoch)
             best = self._fit.best if self._fit and self._fit.best.top1 >= last.top1 else last
             self._fit, self._step = Fit(last, best), 0
+            self._losses.zero_()
             if last.epoch == epochs or time.monotonic() - told_at > _SECONDS_BETWEEN_NOTICES:
                 told_at = time.monotonic()
-                loss = "" if losses is None else f"loss {float(losses[last.head]):.3f}, "
                 notice(
-                    f"{job.name}: epoch {last.epoch}/{epochs} on {len(job.rows):,} images, {loss}"
+                    f"{job.name}: epoch {last.epoch}/{epochs} on {len(job.rows):,} images, "
+                    f"loss {last.loss:.3f}, "
                     f"top-1 {last.top1:.1f}% (best {best.top1:.1f}% in epoch {best.epoch})"
                 )
         assert self._fit is not None
         save_state(self._path, {"fit": asdict(self._fit)})
         return self._fit
 
-    def _train(self, epoch: int) -> Tensor | None:
-        """What is left of the epoch. It ends in a save, and so does a signal to stop.
-
-        Returns:
-            (H,) mean losses over these steps, or None if there were none left.
-        """
+    def _train(self, epoch: int) -> None:
+        """What is left of the epoch. It ends in a save, and so does a signal to stop."""
         job, device = self._job, self._backbone.device
         assert job.split.labels is not None
         batches = job.batches(epoch)
-        left, total = batches[self._step :], torch.zeros(len(job.heads), device=device)
+        left = batches[self._step :]
         self._learner.scale_rates(job.schedule[epoch])
         with StopRequest() as request, closing(self._feed(epoch, left)) as feed, progress() as bar:
             steps = len(batches) * len(job.schedule)
@@ -109,7 +108,7 @@ class _Loop:
                 labels = send(job.split.labels[job.rows[share]].astype(np.int64), device)
                 inputs = on_all(partial(next, feed))
                 self._seed_dropout(epoch)
-                total += len(batch) * self._learner.step(inputs, labels, len(batch), counts)
+                self._losses += len(batch) * self._learner.step(inputs, labels, len(batch), counts)
                 self._step += 1
                 bar.advance(task)
                 stop_signal, is_save_due = self._agree(request.signal_number)
@@ -124,7 +123,6 @@ class _Loop:
                 "Run the same command to go on.",
                 stop_signal,
             )
-        return distributed.all_mean(total) / sum(map(len, left)) if left else None
 
     def _seed_dropout(self, epoch: int) -> None:
         """Derived from the step, so that no random state needs saving."""
@@ -142,7 +140,8 @@ class _Loop:
         return max(signals), any(timers)
 
     def _save(self) -> None:
-        state = {"learner": self._learner.state_dict(), "step": self._step}
+        self._losses = distributed.all_mean(self._losses)
+        state = {"learner": self._learner.state_dict(), "step": self._step, "losses": self._losses}
         save_state(self._path, state | {"fit": self._fit and asdict(self._fit)})
         self._saved_at = time.monotonic()
 
@@ -156,4 +155,5 @@ class _Loop:
                 "Set a lower rate; `sslbench list benchmarks` names the settings."
             )
         features = self._backbone.test_features(model.backbone)
-        return on_first(lambda: mark(model, features[0], labels, is_finite, epoch + 1))
+        losses = self._losses / len(self._job.rows)
+        return on_first(lambda: mark(model, features[0], labels, is_finite, losses, epoch + 1))

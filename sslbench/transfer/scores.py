@@ -1,6 +1,7 @@
 """Testing the heads after an epoch, and the metrics that come of it."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,7 @@ from sslbench.transfer.learner import Classifier
 TOP = 5
 _LOGITS_AT_ONCE = 2**26
 _MOST_ROWS = 8192
+_UNSTABLE = 1.5  # Times the loss of a guess, which an untrained head slightly exceeds too.
 _FEW_STEPS = 500  # The shortest published training, on one shot of iNat-2018, has 640.
 
 
@@ -27,12 +29,14 @@ class Marks:
 
     Attributes:
         epoch: counted from 1.
+        loss: the head's mean cross-entropy on the epoch's training images.
         places: one byte per test image: its true class's place, from 0 to at most ``TOP``.
         diverged: how many of the other heads have weights that are no longer finite.
     """
 
     epoch: int
     head: int
+    loss: float
     places: bytes
     diverged: int
 
@@ -62,7 +66,12 @@ def places_of_truth(logits: Tensor, labels: Tensor) -> Tensor:
 
 @torch.no_grad()
 def mark(
-    model: Classifier, features: Features, labels: NDArray[Any], is_finite: Tensor, epoch: int
+    model: Classifier,
+    features: Features,
+    labels: NDArray[Any],
+    is_finite: Tensor,
+    losses: Tensor,
+    epoch: int,
 ) -> Marks:
     """Test every head on (N, D) features, and keep the first of the finite ones that do best."""
     classes, device = len(model.biases[0]), model.biases[0].device
@@ -76,7 +85,8 @@ def mark(
     ]
     places = torch.cat(blocks, 1).cpu()
     head = int(torch.where(is_finite, (places == 0).sum(1), -1).argmax())
-    return Marks(epoch, head, places[head].numpy().tobytes(), int((~is_finite).sum()))
+    diverged = int((~is_finite).sum())
+    return Marks(epoch, head, float(losses[head]), places[head].numpy().tobytes(), diverged)
 
 
 def accuracies(
@@ -93,13 +103,19 @@ def accuracies(
     return metrics
 
 
-def standard_notes(jobs: Sequence[Job], classes: int) -> list[str]:
+def standard_notes(fits: Mapping[Job, Fit], classes: int) -> list[str]:
     notes = ["Metrics that end in _best pick the epoch on the test split, so they are optimistic."]
-    shortest = min(jobs, key=lambda job: len(job.rows))
+    shortest = min(fits, key=lambda job: len(job.rows))
     if (steps := len(shortest.batches(0)) * len(shortest.schedule)) < _FEW_STEPS:
         notes.append(
             f"Training on {len(shortest.rows):,} images takes only {steps} steps, and may not have "
             "converged. More epochs or a smaller batch_size give more."
+        )
+    worst = max(fits, key=lambda job: fits[job].last.loss)
+    if (loss := fits[worst].last.loss) > _UNSTABLE * math.log(classes):
+        notes.append(
+            f"{worst.name} ended with a training loss of {loss:.3g}, where a guess has "
+            f"{math.log(classes):.3g}. The rate is probably too high for this encoder."
         )
     if classes < TOP:
         notes.append(f"Left out top-{TOP} accuracy: there are fewer than {TOP} classes.")

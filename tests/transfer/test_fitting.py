@@ -90,6 +90,21 @@ def test_the_best_epoch_is_kept_when_later_ones_are_worse(toy):
     assert metrics["top1_best"].value == pytest.approx(history[:, 0].max())
 
 
+def test_a_rate_that_is_far_too_high_is_pointed_out_even_after_resuming(toy, tmp_path):
+    settings = {"optimizer": "sgd", "epochs": 1, "batch_size": 8}
+    assert "too high" not in str(toy.run("linear", settings | {"lr": 0.1}).notes)
+    settings["lr"] = 1000
+    patcher, _ = toy.at_step(3, toy.terminate)
+    try:
+        with pytest.raises(Interrupted):
+            toy.run("linear", settings, folder=tmp_path)
+    finally:
+        patcher.stop()
+    notes = toy.run("linear", settings, folder=tmp_path).notes
+    assert "where a guess has 1.79. The rate is probably too high" in str(notes)
+    assert notes == toy.run("linear", settings).notes
+
+
 def test_heads_of_a_grid_share_one_pass_and_learn_as_if_alone(toy, tested):
     images, encoder = [], toy.encoder()
     encoder.network.register_forward_hook(lambda _, x, __: images.append(len(x[0])))

@@ -35,7 +35,9 @@ def test_two_processes_train_and_score_as_one(results, toy, case):
 
 
 def test_a_signal_to_one_process_stops_both_and_they_resume_exactly(results):
-    torch.testing.assert_close(results["resumed"], results["tuned"], atol=0, rtol=0)
+    resumed, straight = (dict(results[case][0]) for case in ("resumed", "tuned"))
+    torch.testing.assert_close(resumed.pop("losses"), straight.pop("losses"))
+    torch.testing.assert_close(resumed, straight, atol=0, rtol=0)
 
 
 def test_an_unreadable_image_stops_both(results):

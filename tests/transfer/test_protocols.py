@@ -21,7 +21,7 @@ def jobs(toy, monkeypatch):
 
     def fit(job, backbone, *_):
         planned.append(job)
-        marks = Marks(len(job.schedule), 0, bytes(len(backbone.test.split)), 0)
+        marks = Marks(len(job.schedule), 0, 0.0, bytes(len(backbone.test.split)), 0)
         return Fit(marks, marks)
 
     for kind in toy.KINDS.values():

@@ -82,12 +82,16 @@ def terminate():
 
 
 def trained(name, settings, **options):
-    """On the first process: the last weights, the number of test images, and top-1."""
+    """On the first process: the last weights and losses, the number of test images, and top-1."""
     with patch.object(fitting, "mark", side_effect=fitting.mark) as mark:
         outcome = run(name, settings, **options)
     if mark.called:
-        model, features = mark.call_args.args[:2]
-        return model.state_dict(), len(features), outcome.metrics[outcome.headline[0]].value
+        model, features, _, _, losses, _ = mark.call_args.args
+        return (
+            model.state_dict() | {"losses": losses},
+            len(features),
+            outcome.metrics[outcome.headline[0]].value,
+        )
     return None
 
 
