@@ -20,7 +20,9 @@ class Outer(Settings):
 def test_files_from_any_editor_read_alike(encoding, newline):
     lines = ["inner:", "  rate: 1e-3", "inner.sizes: 10, 20", ""]
     Path("a.yaml").write_bytes(newline.join(lines).encode(encoding))
-    assert validate(Outer, merge(read_yaml(Path("a.yaml")))).inner == Inner(rate=0.001, sizes=(10, 20))
+    assert validate(Outer, merge(read_yaml(Path("a.yaml")))).inner == Inner(
+        rate=0.001, sizes=(10, 20)
+    )
 
 
 @pytest.mark.parametrize(

@@ -134,13 +134,19 @@ class _Worker:
         commands = [evaluate]
         if result.exists():
             model = read_result(result).model
-            if (model.group, model.seed, model.step) != (run.group, run.config.seed, run.plan.steps):
+            if (model.group, model.seed, model.step) != (
+                run.group,
+                run.config.seed,
+                run.plan.steps,
+            ):
                 raise UsageError(
                     f"{result} comes from other settings or data. Choose other folders with --out "
                     "and --runs, or delete it and its run."
                 )
             # Checkpoints are large, so users delete them and keep the results.
-            if not checkpoint.exists() or (receipt.exists() and read_text(receipt) == str(evaluate)):
+            if not checkpoint.exists() or (
+                receipt.exists() and read_text(receipt) == str(evaluate)
+            ):
                 return None
         else:
             # In full, since a resumed run would keep a setting that was merely left out.

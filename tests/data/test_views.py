@@ -48,7 +48,9 @@ def test_boxes_are_distributed_as_random_resized_crops(size, area):
     torch.manual_seed(0)
     image = Image.new("L", size)
     theirs = [T.RandomResizedCrop.get_params(image, area, (3 / 4, 4 / 3)) for _ in range(500)]
-    ours = draw_boxes(uniform_draws((0,), range(1), np.arange(4000), CROP_DRAWS)[0], size, area, 0.3)
+    ours = draw_boxes(
+        uniform_draws((0,), range(1), np.arange(4000), CROP_DRAWS)[0], size, area, 0.3
+    )
     for column, expected in zip((1, 0, 3, 2), np.transpose(theirs), strict=True):
         assert ks_2samp(ours[:, column], expected, method="asymp").pvalue > SIGNIFICANT
     assert ours[:, 4].mean() == pytest.approx(0.3, abs=0.03)
@@ -58,7 +60,9 @@ def test_boxes_are_distributed_as_random_resized_crops(size, area):
 @given(st.integers(0, 999), st.sampled_from(["bicubic", "bilinear"]), st.sampled_from([8, 32]))
 def test_both_ways_to_crop_are_torchvisions(seed, interpolation, size):
     image = picture(seed, (24, 20))
-    boxes = draw_boxes(np.random.default_rng(seed).random((3, CROP_DRAWS)), (24, 20), (0.05, 1), 0.5)
+    boxes = draw_boxes(
+        np.random.default_rng(seed).random((3, CROP_DRAWS)), (24, 20), (0.05, 1), 0.5
+    )
     expected = []
     for box in boxes:
         left, top, width, height, flip = box.tolist()
