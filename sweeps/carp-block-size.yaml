@@ -2,6 +2,7 @@
 
 train:
   method.name: carp
+  method.prototypes: 65536
   method.embedding_width: 128
   data: imagenet
   epochs: 50

@@ -1,4 +1,4 @@
-"""Colour, blur and normalisation for a batch of views, with each view's own parameters.
+"""Rotation, colour, blur and normalisation for a batch, with each view's own parameters.
 
 Images are float (N, 3, H, W) in [0, 1]. Parameters are drawn on the host, so that choosing which
 images an operation touches never waits for the device.
@@ -11,12 +11,21 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional as F
 
 from sslbench.data.views import GLOBAL_VIEWS, ViewSettings
 from sslbench.devices import send
 
-PHOTOMETRIC_DRAWS = 13
+PHOTOMETRIC_DRAWS = 14
 _BRIGHTNESS, _CONTRAST, _SATURATION, _HUE = range(4)
+
+
+def rotate(images: Tensor, degrees: Tensor) -> Tensor:
+    """Turn square images anticlockwise by ``degrees`` (N,). Edge pixels fill the corners."""
+    cosine, sine, zero = degrees.deg2rad().cos(), degrees.deg2rad().sin(), 0 * degrees
+    turns = torch.stack([cosine, -sine, zero, sine, cosine, zero], 1).view(-1, 2, 3)
+    grid = F.affine_grid(turns, list(images.shape), align_corners=False)
+    return F.grid_sample(images, grid, padding_mode="border", align_corners=False)
 
 
 def _luma(images: Tensor) -> Tensor:
@@ -59,7 +68,7 @@ def blur(images: Tensor, radii: Tensor) -> Tensor:
     fraction = (whole * (whole + 1) - 3 * variance) / (6 * (variance - (whole + 1) ** 2))
     width = (2 * whole + 1) * (1 + 2 * fraction)
     pixels = torch.arange(images.shape[-1], device=images.device)
-    # The share of pixel i's box that lies left of each border; the edge pixels take what is outside.
+    # The share of pixel i's box that lies left of each border; edge pixels take what is outside.
     shares = ((pixels[1:] - 0.5 - pixels[:, None]) / width + 0.5).clamp_(0, 1)
     outside = torch.zeros_like(shares[..., :1])
     box = shares.diff(prepend=outside, append=outside + 1)
@@ -80,11 +89,13 @@ def normalize(images: Tensor, mean: tuple[float, ...], std: tuple[float, ...]) -
 def augment(
     images: Tensor, draws: NDArray[np.float64], views: range, settings: ViewSettings
 ) -> Tensor:
-    """Jitter, grey, blur and solarise (V * N, 3, S, S) in place, by draws (V, N, PHOTOMETRIC_DRAWS)."""
+    """Change (V * N, 3, S, S) in place, by draws (V, N, PHOTOMETRIC_DRAWS)."""
     kinds = np.minimum(views, GLOBAL_VIEWS).repeat(draws.shape[1])
     draws = draws.reshape(len(images), PHOTOMETRIC_DRAWS)
+    greyed, blurred, radius, solarized, turn = draws[:, 9:].T
+    degrees = settings.rotation * (2 * turn - 1)
+    _apply(rotate, images, degrees != 0, degrees)
     _jitter(images, draws[:, :9], settings)
-    greyed, blurred, radius, solarized = draws[:, 9:].T
     least, most = settings.blur_radius
     _apply(grayscale, images, greyed < settings.grayscale)
     _apply(blur, images, blurred < np.take(settings.blur, kinds), least + (most - least) * radius)

@@ -31,6 +31,8 @@ class ViewSettings(Settings):
     local_area: tuple[Area, Area] = (0.05, 0.2)
     interpolation: Literal["bicubic", "bilinear"] = "bicubic"
     flip: Probability = 0.5
+    rotation: float = Field(default=0, ge=0, le=180)
+    """Turn each crop by up to this many degrees either way. No paper's recipe does."""
     jitter: Probability = 0.8
     brightness: NonNegativeFloat = 0.4
     contrast: NonNegativeFloat = 0.4

@@ -101,7 +101,7 @@ class Method(nn.Module):
         return {name: net.backbone for name, net in networks.items() if net is not None}
 
     def assign(self, features: Tensor) -> Tensor:
-        """Probabilities (N, K) over the prototypes, for the evaluated backbone's features (N, D)."""
+        """Probabilities (N, K) over prototypes, for the evaluated backbone's features (N, D)."""
         raise UsageError(f"{type(self).__name__} has no prototypes. Cluster with --k instead.")
 
     def chance_loss(self) -> float | None:

@@ -74,6 +74,6 @@ class Network(nn.Module):
 
 
 def freeze(weight: Tensor, epochs: float, position: Position) -> None:
-    """Keep a weight out of the first epochs' optimiser steps. A zero gradient would still decay it."""
+    """Keep a weight out of the first epochs' steps. A zero gradient would still decay it."""
     if position.batch < epochs * position.batches_per_epoch:
         weight.grad = None

@@ -181,7 +181,9 @@ def _changes_to_recipe(config: Config, defaults: dict[str, Any]) -> dict[str, An
         plain = type(config).model_validate(merge(defaults, identity)).experiment()
     except ValueError:  # A method may have settings that the user must give.
         return {}
-    return {k: v for k, v in config.experiment().items() if v != plain[k] and k != "seed"}
+    # A saved config spells out the accumulation that a recipe leaves open.
+    unnamed = ("seed", "accumulation")
+    return {k: v for k, v in config.experiment().items() if v != plain[k] and k not in unnamed}
 
 
 def _group(config: Config, changed: dict[str, Any], data_id: str, processes: int) -> str:

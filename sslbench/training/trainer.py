@@ -101,7 +101,7 @@ class Trainer:
             self.method.before_epoch(position)
 
     def accumulate(self, batch: Batch, is_last: bool) -> dict[str, Tensor]:
-        """Add one batch's gradient, and return its terms. Processes exchange only after the last."""
+        """Add one batch's gradient, and return its terms. Processes exchange after the last."""
         self._seed(_Moment.BATCH, batch.position.batch)
         with self._parallel.no_sync() if self._parallel and not is_last else nullcontext():
             with autocast(self.device, self.dtype):

@@ -97,6 +97,13 @@ def test_hue_is_torchvisions(seed, turn):
     assert_within_levels(photometric.shift_hue(images, torch.tensor([turn, -turn])), expected, 0.01)
 
 
+def test_rotation_is_torchvisions_away_from_the_corners():
+    images, angles, mode = tensors(map(picture, range(3))), [-15.0, 7.5, 90.0], TF.InterpolationMode
+    expected = [TF.rotate(*pair, mode.BILINEAR) for pair in zip(images, angles, strict=True)]
+    found = photometric.rotate(images, torch.tensor(angles))
+    assert_within_levels(TF.center_crop(found, 16), TF.center_crop(torch.stack(expected), 16), 0.01)
+
+
 def test_blur_grey_and_solarise_are_pillows():
     images, radii = list(map(picture, range(5))), [0.1, 0.5, 1.0, 1.5, 2.0]
     blurred = [i.filter(ImageFilter.GaussianBlur(r)) for i, r in zip(images, radii, strict=True)]
@@ -141,7 +148,7 @@ def test_whole_views_are_distributed_as_the_official_pipelines(view, blur, solar
         assert ks_2samp(statistic(ours), statistic(theirs), method="asymp").pvalue > SIGNIFICANT
 
 
-@pytest.mark.parametrize("only", [{"area": (0.1, 1)}, {"jitter": 1}, {"blur": (1, 1, 1)}])
+@pytest.mark.parametrize("only", [{"area": (0.1, 1)}, {"jitter": 1}, {"rotation": 9}, {"blur": (1, 1, 1)}])
 def test_every_view_of_every_image_has_its_own_parameters(only):
     nothing = {"area": (1, 1), "flip": 0, "jitter": 0, "grayscale": 0, "blur": (0, 0, 0)}
     settings = ViewSettings(size=24, local_views=0, solarize=(0, 0, 0), **nothing | only)
