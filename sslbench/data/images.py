@@ -5,6 +5,7 @@ import unicodedata
 from pathlib import Path
 
 import numpy as np
+import PIL
 from numpy.typing import NDArray
 from PIL import Image
 
@@ -43,7 +44,7 @@ class FileImages(Images):
 
     def readable(self) -> NDArray[np.int64]:
         """The indices of the images that decode. The others are named in a warning."""
-        topic = f"decodes {self.decoding.value} {Image.__version__}"
+        topic = f"decodes {self.decoding.value} {PIL.__version__}"
         decodes = remembered(topic, self.paths, self._decodes, 1, "Checking images")[:, 0] == 1
         # A failure is never taken from memory: it may have been the disk's or the network's.
         decodes[~decodes] = [

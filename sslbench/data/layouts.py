@@ -88,7 +88,7 @@ def on_disk(root: Path, names: Sequence[str], exists: Iterable[bool]) -> NDArray
     if not found.all():
         warn(
             f"{root} lacks {np.count_nonzero(~found):,} of {len(names):,} listed images, "
-            f"such as {names[found.argmin()]}."
+            f"such as {names[int(found.argmin())]}."
         )
     return np.flatnonzero(found)
 

@@ -58,7 +58,9 @@ class StandIn(dict[Any, Any]):
             case [dict() as items]:
                 self.update(items)
             case [list() as pairs]:
-                self.update(p for p in pairs if type(p) is list and [*map(type, p)][:-1] == [str])
+                for pair in pairs:
+                    if type(pair) is list and len(pair) == 2 and type(pair[0]) is str:
+                        self[pair[0]] = pair[1]
 
     def __call__(self, *arguments: Any) -> "StandIn":
         return StandIn()

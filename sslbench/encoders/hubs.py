@@ -26,6 +26,7 @@ def fetching(source: str) -> Iterator[None]:
 def timm_encoder(name: str) -> Encoder:
     """A pretrained timm model without its classifier, with its own pooling and normalisation."""
     import timm
+    from timm.data.config import resolve_model_data_config
 
     if not timm.is_model(name):
         raise unknown_name("timm model", name, timm.list_pretrained())
@@ -36,6 +37,6 @@ def timm_encoder(name: str) -> Encoder:
             network = timm.create_model(name, pretrained=True, num_classes=0)
     # The tag after the dot names the weights, not the architecture.
     encoder = backbone_encoder(BackboneSettings(arch=f"timm:{name.partition('.')[0]}"), network)
-    config = timm.data.resolve_model_data_config(network)
+    config = resolve_model_data_config(network)
     encoder.mean, encoder.std = tuple(config["mean"]), tuple(config["std"])
     return encoder

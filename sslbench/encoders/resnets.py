@@ -183,7 +183,8 @@ class _ScaledResNet(ResNet):  # type: ignore[misc]
 
 def _pad_as_tensorflow(network: nn.Module) -> None:
     """Only strided layers with a kernel above 1 pad differently."""
-    from timm.layers import Conv2dSame, create_pool2d
+    from timm.layers.conv2d_same import Conv2dSame
+    from timm.layers.pool2d_same import create_pool2d
 
     for name, layer in list(network.named_modules()):
         if isinstance(layer, nn.MaxPool2d):

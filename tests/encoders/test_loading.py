@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torchvision
@@ -109,8 +110,11 @@ def test_an_encoder_that_was_changed_loses_its_hash(shallow, saved):
 @pytest.fixture(scope="module")
 def runs(cli, tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs")
+    images = folder / "images.npy"
+    np.save(images, np.random.default_rng(0).integers(0, 256, (16, 8, 8), np.uint8))
     for method, length in {"carp": ("--epochs", 1), "carl": ("--max-steps", 1)}.items():
-        options = "--data", "digits", "--seed", 5, "--out", folder / f"my_{method}", *length
+        options = "--data", images, "--recipe", "tiny", "--seed", 5, "--set", "batch_size=8"
+        options += "--out", folder / f"my_{method}", *length
         sets = "--set", "views.mean=0.1,0.2,0.3", "--set", "views.std=0.4,0.5,0.6"
         assert cli("train", "--method", method, *options, *sets).exit_code == 0
     return folder
