@@ -9,6 +9,7 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from sslbench.data.dataset import Dataset
 from sslbench.encoders.encoder import Encoder
 from sslbench.evaluation.benchmark import Context, Counts, Outcome
+from sslbench.reporting.schema import Metric
 from sslbench.transfer.backbones import frozen_backbone
 from sslbench.transfer.benchmark import TransferBenchmark, train_labels
 from sslbench.transfer.fitting import fit
@@ -58,7 +59,7 @@ class FewShotLinear(TransferBenchmark):
         if config.full:
             plan["_full"] = [job_of("full", np.arange(len(labels)), keys[0])]
         fits = {job: fit(job, backbone, classes, folder) for jobs in plan.values() for job in jobs}
-        metrics = {}
+        metrics: dict[str, Metric] = {}
         for suffix, jobs in plan.items():
             metrics |= accuracies([fits[job] for job in jobs], suffix, classes, context.resampler)
         headline = [f"top1{suffix}" for suffix in plan]

@@ -11,6 +11,7 @@ from sslbench.data.imagenet import LISTS
 from sslbench.encoders.encoder import Encoder
 from sslbench.encoders.requests import Request
 from sslbench.evaluation.benchmark import Context, Counts, NotApplicable, Outcome, labelled_split
+from sslbench.reporting.schema import Metric
 from sslbench.transfer.backbones import Tuned, frozen_backbone
 from sslbench.transfer.benchmark import TransferBenchmark, train_labels
 from sslbench.transfer.fitting import fit
@@ -72,7 +73,7 @@ class SemiSupervised(TransferBenchmark):
         if isinstance(backbone, Tuned):
             backbone.require_memory_for(plan[config.percents[-1]][0])
         fits = {job: fit(job, backbone, classes, folder) for jobs in plan.values() for job in jobs}
-        metrics = {}
+        metrics: dict[str, Metric] = {}
         for percent, jobs in plan.items():
             runs = [fits[job] for job in jobs]
             metrics |= accuracies(runs, f"_{percent}pct", classes, context.resampler)

@@ -4,6 +4,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -53,7 +54,7 @@ class Backbone(ABC):
         self.encoder, self.test, self.settings, self.device = encoder, test, settings, device
         self._extraction = ExtractionSettings(precision=settings.precision)
         self._extractor = Extractor(encoder, device, self._extraction)
-        self.conditions = self._extractor.conditions
+        self.conditions: dict[str, Any] = self._extractor.conditions
         side = view_side(encoder)
         self._probe = torch.randn(2, 3, side, side, generator=torch.Generator()).to(device)
         with torch.no_grad(), exact_float32():

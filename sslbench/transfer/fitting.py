@@ -86,8 +86,8 @@ class _Loop:
                 told_at = time.monotonic()
                 notice(
                     f"{job.name}: epoch {last.epoch}/{epochs} on {len(job.rows):,} images, "
-                    f"loss {last.loss:.3f}, "
-                    f"top-1 {last.top1:.1f}% (best {best.top1:.1f}% in epoch {best.epoch})"
+                    f"loss {last.loss:.3f}, top-1 {last.top1:.1f}% "
+                    f"(best {best.top1:.1f}% in epoch {best.epoch})"
                 )
         assert self._fit is not None
         save_state(self._path, {"fit": asdict(self._fit)})

@@ -32,7 +32,7 @@ class Classifier(nn.Module):
     def logits(self, features: Tensor) -> Tensor:
         """(N, D) to (H, N, classes), in one matrix product."""
         logits = F.linear(features, torch.cat([*self.weights]), torch.cat([*self.biases]))
-        return logits.unflatten(1, (len(self.weights), -1)).transpose(0, 1)
+        return logits.view(len(features), len(self.weights), -1).transpose(0, 1)
 
 
 def initial_weight(classes: int, width: int, key: tuple[int, int]) -> Tensor:
