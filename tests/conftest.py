@@ -1,6 +1,8 @@
 """Fixtures for the whole suite."""
 
 import os
+import subprocess
+import sys
 import tarfile
 from pathlib import Path
 
@@ -10,6 +12,9 @@ from click.testing import CliRunner
 from hypothesis import settings
 
 from sslbench.cli.main import main
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # The workers have a core each.
+    os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")
@@ -91,6 +96,26 @@ def flowers(real_data, tmp_path_factory):
 def cli():
     """`cli("train", "--method", "carp")` gives `.exit_code`, `.stdout` and `.stderr`."""
     return lambda *words: CliRunner().invoke(main, list(map(str, words)), catch_exceptions=False)
+
+
+@pytest.fixture(scope="session")
+def torchrun():
+    """`torchrun(folder, script)` runs it there on two gloo processes, and expects success."""
+
+    def launch(folder, *words):
+        launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+        done = subprocess.run(
+            [sys.executable, *launcher, "--nproc-per-node=2", *words],
+            cwd=folder,
+            env=os.environ | {"SSLBENCH_CACHE": str(folder / "cache"), "OMP_NUM_THREADS": "1"},
+            capture_output=True,
+            text=True,
+            timeout=600,
+        )
+        assert done.returncode == 0, done.stderr
+        return done
+
+    return launch
 
 
 def pytest_runtest_setup(item):

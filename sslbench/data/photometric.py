@@ -30,7 +30,7 @@ def rotate(images: Tensor, degrees: Tensor) -> Tensor:
 
 def _luma(images: Tensor) -> Tensor:
     red, green, blue = images.split(1, dim=1)
-    return (0.299 * red).add_(green, alpha=0.587).add_(blue, alpha=0.114)
+    return torch.mul(red, 0.299).add_(green, alpha=0.587).add_(blue, alpha=0.114)
 
 
 def blend(images: Tensor, weights: Tensor) -> Tensor:
@@ -53,7 +53,7 @@ def shift_hue(images: Tensor, turns: Tensor) -> Tensor:
     sixths = (green + blue).sub_(red).sub_(low).div_(chroma + 1e-12).add_(1).copysign_(green - blue)
     primaries = torch.arange(3, device=images.device)[:, None, None] / 3
     distance = sixths.div_(6) + (turns[:, None, None, None] - primaries)
-    share = distance.sub_(distance.round()).abs_().mul_(-6).add_(2).clamp_(0, 1)
+    share: Tensor = distance.sub_(distance.round()).abs_().mul_(-6).add_(2).clamp_(0, 1)
     return share.mul_(chroma).add_(low)
 
 
@@ -82,7 +82,7 @@ def solarize(images: Tensor) -> Tensor:
 
 def normalize(images: Tensor, mean: tuple[float, ...], std: tuple[float, ...]) -> Tensor:
     """Standardise in place, and return the channels-last layout that the networks use."""
-    shift, scale = send(np.float32([mean, std]), images.device)[:, :, None, None]
+    shift, scale = send(np.array([mean, std], "float32"), images.device)[:, :, None, None]
     return images.sub_(shift).div_(scale).contiguous(memory_format=torch.channels_last)
 
 
@@ -107,6 +107,8 @@ def _jitter(images: Tensor, draws: NDArray[np.float64], settings: ViewSettings) 
     """``ColorJitter``: four operations in an order of each image's own."""
     strengths = np.array([settings.brightness, settings.contrast, settings.saturation])
     chosen = draws[:, 0] < settings.jitter
+    if not chosen.any():
+        return
     least = np.maximum(1 - strengths, 0)
     factors = np.where(chosen[:, None], least + (1 + strengths - least) * draws[:, 1:4], 1)
     turns = settings.hue * (2 * draws[:, 4] - 1)
@@ -115,7 +117,7 @@ def _jitter(images: Tensor, draws: NDArray[np.float64], settings: ViewSettings) 
     blends = order[order != _HUE].reshape(-1, 3)
     own = np.take_along_axis(factors, blends, 1)
     weights = [own, (1 - own) * (blends == _SATURATION), (1 - own) * (blends == _CONTRAST)]
-    blend_weights = send(np.float32(weights).T, images.device)
+    blend_weights = send(np.array(weights, "float32").T, images.device)
     for position in range(4):
         _apply(shift_hue, images, chosen & (order[:, position] == _HUE) & (turns != 0), turns)
         if position < 3:

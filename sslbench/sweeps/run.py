@@ -108,7 +108,8 @@ class _Worker:
         """Check every run before the first one starts. Returns the jobs, and the refused runs."""
         device, open_data = distributed.start(self.device), cache(open_dataset)
         jobs: dict[str, _Job] = {}
-        refused, trained_on = {}, {}
+        refused: dict[str, str] = {}
+        trained_on: dict[str, None] = {}
         for name, asked in grid.items():
             try:
                 run = resolve(asked, self.runs / name, False, open_data, device, self.processes)

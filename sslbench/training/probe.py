@@ -31,7 +31,8 @@ class _CentreViews(Dataset[Tensor | UsageError]):
 
     def __getitem__(self, rows: range) -> Tensor | UsageError:
         try:
-            return torch.tensor(np.stack([self._view(self._images.load(row)) for row in rows]))
+            views = (self._view(self._images.load(row)) for row in rows)
+            return torch.tensor(np.stack([np.asarray(view) for view in views]))
         except UsageError as error:
             return error  # Raised in a worker, it would arrive wrapped in a traceback.
 

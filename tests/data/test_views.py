@@ -148,7 +148,9 @@ def test_whole_views_are_distributed_as_the_official_pipelines(view, blur, solar
         assert ks_2samp(statistic(ours), statistic(theirs), method="asymp").pvalue > SIGNIFICANT
 
 
-@pytest.mark.parametrize("only", [{"area": (0.1, 1)}, {"jitter": 1}, {"rotation": 9}, {"blur": (1, 1, 1)}])
+@pytest.mark.parametrize(
+    "only", [{"area": (0.1, 1)}, {"jitter": 1}, {"rotation": 9}, {"blur": (1, 1, 1)}]
+)
 def test_every_view_of_every_image_has_its_own_parameters(only):
     nothing = {"area": (1, 1), "flip": 0, "jitter": 0, "grayscale": 0, "blur": (0, 0, 0)}
     settings = ViewSettings(size=24, local_views=0, solarize=(0, 0, 0), **nothing | only)

@@ -1,9 +1,6 @@
 """Two gloo processes under torchrun, against one."""
 
-import os
 import runpy
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -23,7 +20,7 @@ def cases(golden_case):
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory, cases, arguments):
+def folder(tmp_path_factory, cases, arguments, torchrun):
     folder, runs = tmp_path_factory.mktemp("torchrun"), []
     for method in METHODS:
         settings = {"accumulation": 2} if method == "carp" else {}
@@ -33,16 +30,7 @@ def folder(tmp_path_factory, cases, arguments):
             arguments(method, settings, out=f"{method}-resumed", resume=True),
         ]
     torch.save({"golden": cases, "runs": runs}, folder / "job.pt")
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-    done = subprocess.run(
-        [*torchrun, "--local-addr=127.0.0.1", "--nproc-per-node=2", SCRIPT],
-        cwd=folder,
-        env=os.environ | {"SSLBENCH_CACHE": str(folder), "OMP_NUM_THREADS": "1"},
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
-    assert done.returncode == 0, done.stderr
+    torchrun(folder, SCRIPT)
     return folder
 
 

@@ -1,6 +1,3 @@
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -8,20 +5,10 @@ import torch
 
 
 @pytest.fixture(scope="module")
-def results(tmp_path_factory):
+def results(tmp_path_factory, torchrun):
     """What two gloo processes make of toy.py. Batches of 13 and 301 test images split unevenly."""
     folder = tmp_path_factory.mktemp("torchrun")
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-    command = [*torchrun, "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    done = subprocess.run(
-        [*command, Path(__file__).with_name("toy.py")],
-        cwd=folder,
-        env=os.environ | {"SSLBENCH_CACHE": str(folder), "OMP_NUM_THREADS": "1"},
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
-    assert done.returncode == 0, done.stderr
+    torchrun(folder, Path(__file__).with_name("toy.py"))
     return torch.load(folder / "results.pt")
 
 
