@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 import numpy as np
-from pydantic import Field, PositiveInt
+from pydantic import Field, JsonValue, PositiveInt
 
 from sslbench.clustering.engines import Engine, pick_engine
 from sslbench.clustering.kmeans import assign, sample_rows, spherical_kmeans, standardiser
@@ -86,4 +86,6 @@ class KMeans(Benchmark):
             notes.append(
                 f"Of {clusters:,} clusters, {len(train):,} training images fill only some."
             )
-        return Outcome(metrics, ["nmi"], {"clusters": clusters}, {"engine": engine}, notes)
+        fit_split = config.fit_split if context.dataset else None
+        settings: dict[str, JsonValue] = {"clusters": clusters, "fit_split": fit_split}
+        return Outcome(metrics, ["nmi"], settings, {"engine": engine}, notes)

@@ -7,8 +7,9 @@ from typing import Any
 
 from torch import nn
 
-from sslbench.console import notice
+from sslbench.console import notice, warn
 from sslbench.encoders.architectures import RANDOM
+from sslbench.encoders.baselines import PIXELS
 from sslbench.encoders.encoder import Encoder
 from sslbench.encoders.loading import is_file_source, load_encoder
 from sslbench.errors import UsageError
@@ -27,6 +28,8 @@ def load_encoders(
     in_file = [not isinstance(source, nn.Module) and is_file_source(source) for source in sources]
     if branch is not None and not any(in_file):
         raise UsageError("--branch chooses within a checkpoint, and none was given. Drop it.")
+    if settings and all(source == PIXELS for source in sources):
+        warn(f"The settings of encoder have no effect on {PIXELS}.")
     return [
         None
         if source == RANDOM
