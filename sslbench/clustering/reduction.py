@@ -10,6 +10,27 @@ from sslbench.clustering.blocks import row_blocks
 from sslbench.clustering.engines import Rows, as_tensor, unit_rows
 
 _WIDEST_COORDINATES = 32
+_FENCED_SHARE = 0.99
+_FENCE_MARGIN = 4
+
+
+@dataclass(frozen=True)
+class _Fence:
+    """A ball well beyond nearly all points. It pulls the others in, and moves none within it."""
+
+    middle: Tensor
+    radius: float
+
+    @classmethod
+    def around(cls, points: Tensor) -> "_Fence | None":
+        middle = points.median(dim=0).values
+        reach = float((points - middle).norm(dim=1).quantile(_FENCED_SHARE, interpolation="higher"))
+        return cls(middle, _FENCE_MARGIN * reach) if reach else None
+
+    def __call__(self, points: Tensor) -> Tensor:
+        offsets = points - self.middle
+        excess = offsets.norm(dim=1, keepdim=True) / self.radius
+        return torch.where(excess > 1, self.middle + offsets / excess, points)
 
 
 @dataclass(frozen=True)
@@ -20,14 +41,22 @@ class Reduction:
     by direction, so they are L2-normalised first.
     """
 
+    fence: _Fence | None
     centre: Tensor
     axes: Tensor | None
     scale: float
 
     @classmethod
-    def fit(cls, features: Rows, dimensions: int, seed: int) -> "Reduction":
-        """Keep at most ``dimensions`` principal components."""
+    def fit(
+        cls, features: Rows, dimensions: int, seed: int, *, fenced: bool = False
+    ) -> "Reduction":
+        """Keep at most ``dimensions`` principal components.
+
+        ``fenced`` pulls far outliers in first, so that a few cannot set the scale for all.
+        """
         points = _comparable(features)
+        fence = _Fence.around(points) if fenced else None
+        points = fence(points) if fence else points
         centre = points.double().mean(dim=0).float()
         points = points - centre
         axes = None
@@ -38,13 +67,14 @@ class Reduction:
                 # In float64, where the squares of any float32 values fit.
                 axes = as_tensor(pca.fit(points.double().numpy()).components_.T)
             points = points @ axes
-        return cls(centre, axes, float(points.double().square().mean().sqrt()) or 1.0)
+        return cls(fence, centre, axes, float(points.double().square().mean().sqrt()) or 1.0)
 
     def __call__(self, features: Rows) -> Tensor:
         return torch.cat([self._block(block) for block in row_blocks(features)])
 
     def _block(self, features: Rows) -> Tensor:
-        points = (_comparable(features) - self.centre) / self.scale
+        points = _comparable(features)
+        points = ((self.fence(points) if self.fence else points) - self.centre) / self.scale
         return points if self.axes is None else points @ self.axes
 
 

@@ -14,16 +14,29 @@ def blobs(centres, counts, spread=1.0):
     return centres[labels] + noise, labels
 
 
+@pytest.fixture
+def short_training(monkeypatch):
+    """A third of the steps, which is enough for clusters that lie far apart."""
+    monkeypatch.setattr("sslbench.clustering.deepdpm_partition._CLUSTER_STEPS", (40, 15))
+    monkeypatch.setattr("sslbench.clustering.deepdpm_partition._SUBCLUSTER_STEPS", (25,))
+
+
 def fit(features, seed=0, **settings):
     return fit_deepdpm(features, DeepDPMSettings(**settings), seed=seed)
 
 
 @pytest.mark.parametrize(("width", "scale"), [(5, 1e-4), (200, 1e4)])
-def test_finds_unequal_clusters_at_any_scale_and_width(width, scale):
+def test_finds_unequal_clusters_at_any_scale_and_width(short_training, width, scale):
     features, labels = blobs(15 * np.eye(4, width) + 3, [400, 150, 60, 25])
     model = fit(features * scale, max_clusters=6)
     assert model.clusters == 4
     assert adjusted_rand_score(labels, model.assign(features * scale)[0]) == 1
+
+
+def test_one_far_outlier_does_not_hide_the_clusters(short_training):
+    features, labels = blobs(15 * np.eye(3), 100)
+    model = fit(np.r_[features, [[1e6, 0, 0]]], max_clusters=5)
+    assert adjusted_rand_score(labels, model.assign(features)[0]) == 1
 
 
 def test_looks_past_a_first_split_that_gains_nothing():
@@ -36,12 +49,12 @@ def test_looks_past_a_first_split_that_gains_nothing():
     [blobs(np.zeros((1, 6)), 500)[0], np.ones((40, 3)), np.ones((40, 64)), np.zeros((1, 64))],
     ids=["one Gaussian", "constant", "constant and wide", "one row"],
 )
-def test_invents_no_clusters(features, capsys):
+def test_invents_no_clusters(short_training, features, capsys):
     assert fit(features, max_clusters=4).probabilities(features).tolist() == [[1.0]] * len(features)
     assert "no separate groups" in capsys.readouterr().err
 
 
-def test_the_seed_alone_decides_the_fit_and_limits_hold(capsys):
+def test_the_seed_alone_decides_the_fit_and_limits_hold(short_training, capsys):
     features, _ = blobs(15 * np.eye(5), 40)
     state = torch.get_rng_state()
     first, other = (fit(features, seed, max_clusters=3, max_rows=150) for seed in (0, 1))
