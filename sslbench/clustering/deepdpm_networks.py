@@ -54,7 +54,7 @@ class SubclusterNets(nn.Module):
         """Points (N, d) of the clusters ``members`` (N,) to logits (N, 2)."""
 
         def layer(inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-            weights = embedding(members, weight).unflatten(1, (bias.shape[1], -1))
+            weights: Tensor = embedding(members, weight).unflatten(1, (bias.shape[1], -1))
             return (weights * inputs[:, None]).sum(dim=2) + embedding(members, bias)
 
         hidden = layer(points, self.hidden_weight, self.hidden_bias).relu()

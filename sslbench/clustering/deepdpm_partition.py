@@ -105,7 +105,7 @@ class Partition:
             _minimise(losses, nets)
             sides = _choices(nets, points, members)
         halves = cluster_moments(self.points, 2 * members + sides, 2 * clusters, self.settings.blur)
-        return halves.unflatten(0, (clusters, 2))
+        return halves.view(clusters, 2, *halves.shape[1:])
 
     def _draw(self, steps: int) -> Tensor:
         """(steps, B) rows, with B large enough for most clusters to be in every batch."""

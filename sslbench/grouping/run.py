@@ -16,8 +16,9 @@ from sslbench.console import notice, warn
 from sslbench.encoders.cache import Features
 from sslbench.encoders.extraction import Extractor
 from sslbench.encoders.inference import ExtractionSettings
-from sslbench.encoders.loading import EncoderSettings, load_encoder
+from sslbench.encoders.loading import load_encoder
 from sslbench.encoders.lockstep import first_then_others, on_first
+from sslbench.encoders.options import EncoderSettings
 from sslbench.encoders.requests import Request
 from sslbench.errors import UsageError
 from sslbench.files import make_folder, write_text

@@ -14,13 +14,6 @@ def blobs(centres, counts, spread=1.0):
     return centres[labels] + noise, labels
 
 
-@pytest.fixture
-def short_training(monkeypatch):
-    """A third of the steps, which is enough for clusters that lie far apart."""
-    monkeypatch.setattr("sslbench.clustering.deepdpm_partition._CLUSTER_STEPS", (40, 15))
-    monkeypatch.setattr("sslbench.clustering.deepdpm_partition._SUBCLUSTER_STEPS", (25,))
-
-
 def fit(features, seed=0, **settings):
     return fit_deepdpm(features, DeepDPMSettings(**settings), seed=seed)
 
@@ -39,7 +32,7 @@ def test_one_far_outlier_does_not_hide_the_clusters(short_training):
     assert adjusted_rand_score(labels, model.assign(features)[0]) == 1
 
 
-def test_looks_past_a_first_split_that_gains_nothing():
+def test_looks_past_a_first_split_that_gains_nothing(short_training):
     features, labels = blobs(np.indices((5, 5)).reshape(2, -1).T, 60, spread=0.1)
     assert adjusted_rand_score(labels, fit(features).assign(features)[0]) > 0.99
 

@@ -4,6 +4,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+pytestmark = pytest.mark.usefixtures("short_training")
+
 QUICK = ("--suite", "deepdpm", "--set", "deepdpm.max_clusters=2", "--out", "out.json")
 LABELS = np.arange(80) % 2
 FEATURES = 20 * np.eye(2)[LABELS] + np.random.default_rng(0).normal(size=(80, 2))
