@@ -1,0 +1,1 @@
+"""Speed and memory beside baselines. docs/performance.md describes each row."""

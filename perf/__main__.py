@@ -1,0 +1,62 @@
+"""``python -m perf``: every CPU row."""
+
+from pathlib import Path
+
+import click
+
+from perf import runner
+
+
+def _rows() -> dict[str, runner.Row]:
+    """Imported late, because numerical libraries read their thread counts as they load."""
+    from perf import carp, commands, epoch, features, growth, kmeans, knn, svm, views
+
+    return {
+        "carp": carp.measure,
+        "views": views.small_views,
+        "workers": views.workers_share,
+        "swav": epoch.measure,
+        "features": features.measure,
+        "knn": knn.measure,
+        "kmeans": kmeans.measure,
+        "svm": svm.measure,
+        "startup": commands.startup,
+        "extraction-memory": growth.extraction_memory,
+        "tenfold": growth.tenfold,
+        "million-files": growth.million_files,
+        "suite": commands.repeated_suite,
+        "bank": growth.large_bank,
+    }
+
+
+@click.command()
+@click.argument("names", nargs=-1, metavar="[ROW]...")
+@click.option(
+    "--data",
+    type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
+    envvar="SSLBENCH_TEST_DATA",
+    show_envvar=True,
+    help="The folder of real images.",
+)
+@click.option("--small", is_flag=True, help="Synthetic images and sizes that take seconds.")
+@click.option("--repeats", type=click.IntRange(1), help="Timed rounds. Default: each row's own.")
+@runner.threads_option
+@runner.out_option
+@runner.markdown_option
+def main(
+    names: tuple[str, ...],
+    data: Path | None,
+    small: bool,
+    repeats: int | None,
+    threads: int,
+    out: Path | None,
+    as_markdown: bool,
+) -> None:
+    """Measure sslbench beside its baselines. docs/performance.md lists the rows."""
+    runner.set_threads(threads)
+    options = runner.Options(small, threads, data, repeats)
+    runner.run_rows(runner.choose(_rows(), names), options, out, as_markdown)
+
+
+if __name__ == "__main__":
+    main()

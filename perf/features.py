@@ -1,0 +1,92 @@
+"""Features of JPEG files, beside an eager torchvision loop."""
+
+import os
+from collections.abc import Iterator
+from tempfile import mkdtemp
+from typing import Any
+
+import torch
+import torchvision
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+from torchvision import transforms
+
+from perf import inputs
+from perf.figures import Figure
+from perf.race import OURS, race, require
+from perf.runner import Options
+from sslbench.data.dataset import Images, Split
+from sslbench.encoders.encoder import IMAGENET_MEAN, IMAGENET_STD, Encoder
+from sslbench.encoders.extraction import Extractor
+from sslbench.encoders.inference import exact_float32
+from sslbench.encoders.loading import load_encoder
+from sslbench.encoders.requests import Request
+from sslbench.locations import CACHE_VARIABLE
+
+BASELINE = "the eager loop"
+_BATCH = 64
+
+
+class _CentreCrops(Dataset[Tensor]):
+    def __init__(self, images: Images) -> None:
+        self._images = images
+        self._transform = transforms.Compose(
+            [
+                transforms.Resize(256, transforms.InterpolationMode.BICUBIC),
+                transforms.CenterCrop(224),
+                transforms.ToTensor(),
+                transforms.Normalize(IMAGENET_MEAN, IMAGENET_STD),
+            ]
+        )
+
+    def __len__(self) -> int:
+        return len(self._images)
+
+    def __getitem__(self, index: int) -> Tensor:
+        image: Tensor = self._transform(self._images.load(index))
+        return image
+
+
+def use_empty_cache(options: Options) -> None:
+    os.environ[CACHE_VARIABLE] = mkdtemp(dir=options.folder)
+
+
+def measure(options: Options) -> Iterator[Figure]:
+    images = inputs.jpeg_images(inputs.photo_folder(options), options.size(_BATCH, 2))
+    sides, work = extraction_sides(options, images, torch.device("cpu"), workers=0)
+    result = race(work, sides, options.rounds(2), require_same_features, warm_up=False)
+    yield result.speedup(BASELINE, ("at least", 1.9))
+
+
+def extraction_sides(
+    options: Options, images: Images, device: torch.device, workers: int
+) -> tuple[dict[str, Any], str]:
+    """Both sides, ready to run, and the name of their work."""
+    arch = options.size("resnet50", "resnet18")
+    encoder: Encoder = load_encoder(f"random:{arch}")
+    network = torchvision.models.get_model(arch)
+    network.fc = torch.nn.Identity()
+    network.load_state_dict(encoder.network.state_dict())
+    network.to(device).eval()
+    extractor = Extractor(encoder, device)
+    extractor.is_quiet = True
+
+    def ours(images: Images = images) -> Tensor:
+        extractor.key = f"{extractor.key}+"  # Or the second round would read the first one's file.
+        return torch.tensor(extractor.extract([Request(Split(images))])[0])
+
+    @torch.no_grad()
+    def plain(images: Images = images) -> Tensor:
+        on_gpu = device.type == "cuda"
+        loader = DataLoader(_CentreCrops(images), _BATCH, num_workers=workers, pin_memory=on_gpu)
+        with exact_float32():
+            return torch.cat([network(b.to(device, non_blocking=True)) for b in loader]).cpu()
+
+    for side in (ours, plain):
+        side(images.select(torch.arange(2).numpy()))
+    return {OURS: ours, BASELINE: plain}, f"Features of {len(images):,} JPEG files, {arch}"
+
+
+def require_same_features(answers: dict[str, Any]) -> None:
+    cosine = torch.cosine_similarity(answers[OURS], answers[BASELINE]).min()
+    require(cosine >= 0.9999, f"The least cosine is {cosine:.6f}.")

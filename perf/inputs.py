@@ -1,0 +1,120 @@
+"""What the rows work on: real images, synthetic stand-ins, and the product's own recipes."""
+
+import tarfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from torch import Tensor
+
+from perf.runner import Options
+from sslbench import plugins
+from sslbench.data.images import FileImages
+from sslbench.data.paths import PathList
+from sslbench.errors import UsageError
+from sslbench.evaluation.benchmark import Arrays, Context
+from sslbench.evaluation.uncertainty import Resampler
+from sslbench.settings import merge, validate
+from sslbench.training.config import Config, config_type
+from sslbench.training.method import Method
+from sslbench.training.recipes import recipe_values
+
+_FACTORS = 128
+
+
+def cifar_pixels(options: Options, count: int) -> NDArray[np.uint8]:
+    """(count, 32, 32, 3) of CIFAR-10's training images."""
+    if options.small:
+        return np.stack([synthetic_photo(seed, (32, 32)) for seed in range(count)])
+    with np.load(_real(options, "cifar10/train_0.npz")) as arrays:
+        return np.array(arrays["images"][:count])
+
+
+def photo_folder(options: Options) -> Path:
+    """The flower photos, in ``{train,val}/CLASS``."""
+    if options.small:
+        return write_jpegs(options.folder / "photos", 16, (120, 90))
+    with tarfile.open(_real(options, "photos/flowers10.tar")) as archive:
+        archive.extractall(options.folder, filter="data")
+    return options.folder / "flowers10"
+
+
+def _real(options: Options, name: str) -> Path:
+    if options.data is None or not (options.data / name).is_file():
+        raise UsageError(f"This row needs {name}. Give --data a folder that has it, or --small.")
+    return options.data / name
+
+
+def synthetic_photo(seed: int, size: tuple[int, int]) -> Image.Image:
+    """Coloured noise at every scale, which costs a JPEG decoder about what a photo does."""
+    random = np.random.default_rng(seed)
+    image = Image.fromarray(random.integers(0, 256, (2, 2, 3), np.uint8))
+    while image.size != size:
+        width, height = min(3 * image.width, size[0]), min(3 * image.height, size[1])
+        noise = Image.fromarray(random.integers(0, 256, (height, width, 3), np.uint8))
+        image = Image.blend(image.resize(noise.size), noise, 0.15)
+    return image
+
+
+def write_jpegs(folder: Path, count: int, size: tuple[int, int]) -> Path:
+    """Synthetic photos in two classes, a quarter of them in ``val``."""
+    for number in range(count):
+        path = folder / ("val" if number % 8 < 2 else "train") / str(number % 2) / f"{number}.jpg"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        synthetic_photo(number, size).save(path, quality=90)
+    return folder
+
+
+def jpeg_images(folder: Path, count: int) -> FileImages:
+    """``count`` of the folder's JPEG files in a seeded order, repeated if they are too few."""
+    names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*.jpg"))
+    rows = np.resize(np.random.default_rng(0).permutation(len(names)), count)
+    return FileImages(PathList(folder, names)).select(rows)
+
+
+def synthetic_features(members: Tensor, width: int) -> Tensor:
+    """Rows (N, width) for memberships (N, classes), shaped like a ResNet's pooled features.
+
+    Classes overlap in a space of a few factors whose strengths decay, and a ReLU follows a
+    random projection. Well-parted clusters would flatter any method that stops early.
+    """
+    generator = torch.Generator().manual_seed(0)
+
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator)
+
+    factors = 0.7 * members.float() @ normal(members.shape[1], _FACTORS)
+    factors += normal(*factors.shape)
+    projection = normal(_FACTORS, width) * torch.arange(1, _FACTORS + 1)[:, None] ** -0.5
+    return (factors @ projection).add_(normal(len(members), width)).relu_()
+
+
+def labelled_features(train: int, test: int, width: int, classes: int) -> Arrays:
+    labels = torch.arange(train + test) % classes
+    rows = synthetic_features(torch.nn.functional.one_hot(labels, classes), width)
+    return split_arrays(rows.numpy(), labels.numpy(), train)
+
+
+def split_arrays(features: NDArray[Any], labels: NDArray[Any], train: int) -> Arrays:
+    return {
+        f"{split}_{name}": array[rows]
+        for split, rows in (("train", slice(train)), ("test", slice(train, None)))
+        for name, array in (("features", features), ("labels", labels))
+    }
+
+
+def cpu_context() -> Context:
+    """A new one for each run, so that drawing the resamples is timed too."""
+    return Context(torch.device("cpu"), Resampler("perf"))
+
+
+def recipe(
+    method: str, name: str, images: int, changes: dict[str, Any] | None = None
+) -> tuple[type[Method], Config]:
+    kind = plugins.load("method", method, Method)
+    identity = {"method.name": method, "data": "", "recipe": name}
+    values = merge(recipe_values(kind, name, images), identity, changes or {})
+    return kind, validate(config_type(kind), values)
