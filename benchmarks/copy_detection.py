@@ -35,7 +35,7 @@ def whitened(features: Tensor, reference: Tensor) -> Tensor:
     sample = reference.double()
     values, vectors = torch.linalg.eigh(sample.T @ sample / len(sample))
     scales = values.clamp(min=_EIGENVALUE_FLOOR * values.max().item()).rsqrt()
-    return ((features - sample.mean(0)) @ (vectors * scales)).float()
+    return (features - sample.mean(0)).mm(vectors * scales).float()
 
 
 class CopyDetection(Benchmark):

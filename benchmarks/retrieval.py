@@ -111,7 +111,7 @@ class Retrieval(Benchmark):
         if not metrics:
             raise NotApplicable("No query has a positive in the database.")
         unused = _SAMPLE_SETTINGS + (() if context.dataset else _VIEW_SETTINGS)
-        headline = [name for name in ("map_medium", "map_hard") if name in metrics]
+        headline: list[str] = [name for name in ("map_medium", "map_hard") if name in metrics]
         return Outcome(metrics, headline, dict.fromkeys(unused), notes=notes)
 
     def _by_class(self, arrays: Arrays, context: Context) -> Outcome:

@@ -64,7 +64,7 @@ def decision_values(
 
 def prepared(features: NDArray[Any], device: torch.device) -> Tensor:
     rows = as_tensor(features, device)
-    return (rows / (rows.norm(dim=1, keepdim=True) + 1e-5)).double()
+    return rows.div(rows.norm(dim=1, keepdim=True) + 1e-5).double()
 
 
 def average_precision(

@@ -24,7 +24,7 @@ def fit_svms(rows: Tensor, is_positive: Tensor, cost: float, positive_weight: fl
         return _newton(rows, signs, costs)
     # The weights lie in the span of the rows, so few rows make a small problem.
     basis, triangle = torch.linalg.qr(rows.T)
-    return _newton(triangle.T.contiguous(), signs, costs) @ basis.T
+    return _newton(triangle.T.contiguous(), signs, costs).mm(basis.T)
 
 
 def _newton(rows: Tensor, signs: Tensor, costs: Tensor) -> Tensor:

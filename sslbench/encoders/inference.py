@@ -110,7 +110,7 @@ def fastest(encoder: Encoder, probe: Tensor) -> tuple[nn.Module, torch.memory_fo
             layers = fast.get_submodule(convolution), fast.get_submodule(norm)
             fast.set_submodule(convolution, fuse_conv_bn_eval(*layers))  # type: ignore[type-var, arg-type]
             fast.set_submodule(norm, nn.Identity())
-        fast.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        fast.to(memory_format=torch.channels_last)
         if (fast(probe) - expected).norm() <= _AGREEMENT * expected.norm():
             return fast, torch.channels_last
     return plain, torch.contiguous_format

@@ -42,7 +42,7 @@ class FeaturesFile:
             self._members = {m.filename.removesuffix(".npy"): m for m in archive.infolist()}
             for name in sorted(name for name in self._members if name.endswith(FEATURES)):
                 with archive.open(self._members[name]) as member:
-                    digest.update(name.encode() + hashlib.file_digest(member, "sha256").digest())  # type: ignore[arg-type]
+                    digest.update(name.encode() + hashlib.file_digest(member, "sha256").digest())  # type: ignore[call-overload]
         self.model = Model(name=self.path.stem, sha256=digest.hexdigest(), source=self.path.name)
         self._loaded: dict[str, NDArray[Any]] = {}
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -45,7 +45,6 @@ from sslbench.files import make_folder
 from sslbench.reporting.schema import Model
 from sslbench.settings import Overrides, parse_overrides, validate
 
-T = TypeVar("T")
 _OpenLedgers = Callable[[Sequence[Model]], list[Ledger]]
 
 
@@ -136,10 +135,10 @@ def evaluate(
     return _conclude(ledgers)
 
 
-def _listed(value: T | Iterable[T] | None) -> list[T]:
+def _listed(value: object) -> list[Any]:
     if isinstance(value, Iterable) and not isinstance(value, str | nn.Module):
         return list(value)
-    return [] if value is None else [value]  # type: ignore[list-item]
+    return [] if value is None else [value]
 
 
 def _default_random(

@@ -16,9 +16,12 @@ from sslbench.encoders.inference import ExtractionSettings
 from sslbench.encoders.options import EncoderSettings
 from sslbench.errors import UsageError, unknown_name
 from sslbench.evaluation.benchmark import Benchmark
-from sslbench.settings import flatten, merge, setting_keys, unknown_setting, validate
+from sslbench.settings import Settings, flatten, merge, setting_keys, unknown_setting, validate
 
-_OTHER_GROUPS = {"encoder": EncoderSettings, "extraction": ExtractionSettings}
+_OTHER_GROUPS: dict[str, type[Settings]] = {
+    "encoder": EncoderSettings,
+    "extraction": ExtractionSettings,
+}
 
 
 @cache
