@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
-import sslbench
 from perf import inputs
 from perf.figures import Figure
 from perf.race import OURS, race, relative_error, require
@@ -22,6 +21,7 @@ from sslbench.encoders.backbones import build_backbone, feature_width
 from sslbench.methods.swav import SwAV
 from sslbench.training.batches import BatchStream, Plan
 from sslbench.training.config import Config
+from sslbench.training.run import train
 from sslbench.training.trainer import build_method
 
 os.environ["LIGHTLY_DID_VERSION_CHECK"] = (
@@ -53,6 +53,8 @@ class LightlySwAV(nn.Module):
 
 
 def measure(options: Options) -> Iterator[Figure]:
+    from lightly.utils.lars import LARS
+
     images = ArrayImages(inputs.cifar_pixels(options, options.size(4096, 32)))
     np.savez(options.folder / "images.npz", images=images.pixels)
     config = inputs.recipe("swav", "cpu", len(images))[1]
@@ -60,7 +62,7 @@ def measure(options: Options) -> Iterator[Figure]:
     runs = itertools.count()
 
     def ours() -> None:
-        sslbench.train(
+        train(
             "swav",
             data=options.folder / "images.npz",
             recipe="cpu",
@@ -71,8 +73,6 @@ def measure(options: Options) -> Iterator[Figure]:
         )
 
     def theirs(workers: int) -> None:
-        from lightly.utils.lars import LARS
-
         model, settings = LightlySwAV(config), config.optimizer
         optimizer = LARS(
             model.parameters(), settings.lr, settings.momentum, weight_decay=settings.weight_decay

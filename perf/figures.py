@@ -34,6 +34,8 @@ class Figure:
     target: Target | None
     sides: dict[str, Timing] = field(default_factory=dict)
     note: str = ""
+    is_check: bool = False
+    """A miss is then a wrong answer, and fails the command."""
 
     @property
     def is_met(self) -> bool | None:

@@ -1,6 +1,7 @@
 """What the rows work on: real images, synthetic stand-ins, and the product's own recipes."""
 
 import tarfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ _FACTORS = 128
 def cifar_pixels(options: Options, count: int) -> NDArray[np.uint8]:
     """(count, 32, 32, 3) of CIFAR-10's training images."""
     if options.small:
-        return np.stack([synthetic_photo(seed, (32, 32)) for seed in range(count)])
+        return synthetic_pixels(count)
     with np.load(_real(options, "cifar10/train_0.npz")) as arrays:
         return np.array(arrays["images"][:count])
 
@@ -57,6 +58,15 @@ def synthetic_photo(seed: int, size: tuple[int, int]) -> Image.Image:
         noise = Image.fromarray(random.integers(0, 256, (height, width, 3), np.uint8))
         image = Image.blend(image.resize(noise.size), noise, 0.15)
     return image
+
+
+def synthetic_pixels(count: int) -> NDArray[np.uint8]:
+    return np.stack([np.asarray(synthetic_photo(seed, (32, 32))) for seed in range(count)])
+
+
+def imagenet_like(options: Options, count: int) -> FileImages:
+    """Synthetic JPEG files of the size that is commonest in ImageNet."""
+    return jpeg_images(write_jpegs(options.folder / "jpegs", min(count, 128), (500, 375)), count)
 
 
 def write_jpegs(folder: Path, count: int, size: tuple[int, int]) -> Path:
@@ -112,9 +122,9 @@ def cpu_context() -> Context:
 
 
 def recipe(
-    method: str, name: str, images: int, changes: dict[str, Any] | None = None
+    method: str, name: str, images: int, *changes: Mapping[str, Any]
 ) -> tuple[type[Method], Config]:
     kind = plugins.load("method", method, Method)
     identity = {"method.name": method, "data": "", "recipe": name}
-    values = merge(recipe_values(kind, name, images), identity, changes or {})
+    values = merge(recipe_values(kind, name, images), identity, *changes)
     return kind, validate(config_type(kind), values)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from sklearn.cluster import KMeans as Euclidean
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -34,7 +35,6 @@ def measure(options: Options) -> Iterator[Figure]:
 
 def _compare(options: Options, clusters: int, their_restarts: int, rounds: int) -> Iterator[Figure]:
     import faiss
-    from sklearn.cluster import KMeans as Euclidean
 
     points = standard_points(clusters, *options.size((CONFIG.rows_per_cluster, 2048), (40, 32)))
     reached: dict[str, float] = {}

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from sklearn.neighbors import NearestNeighbors
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -18,7 +19,7 @@ from sslbench.clustering.neighbours import nearest_neighbours, weighted_vote
 SCRIPT = "one search per k"
 _PRODUCT = "bare product"
 _CONFIG = KNN.Config(engine="torch")
-_CHUNKS = 100
+CHUNKS = 100
 _SHARES = {SCRIPT: 0.05, "faiss": 0.1, "scikit-learn": 0.1, _PRODUCT: 0.1}
 
 
@@ -57,7 +58,6 @@ def require_same_predictions(answers: dict[str, Any]) -> None:
 
 def measure(options: Options) -> Iterator[Figure]:
     import faiss
-    from sklearn.neighbors import NearestNeighbors
 
     train, test, width = options.size((50_000, 10_000, 2048), (2000, 400, 64))
     classes, most = 100, max(_CONFIG.ks)
@@ -89,7 +89,7 @@ def measure(options: Options) -> Iterator[Figure]:
 
     sides = {
         OURS: lambda: KNN(_CONFIG).score(arrays, inputs.cpu_context()),
-        SCRIPT: lambda: search_per_k(bank, labels, share[SCRIPT], classes, test // _CHUNKS),
+        SCRIPT: lambda: search_per_k(bank, labels, share[SCRIPT], classes, test // CHUNKS),
         "faiss": lambda: votes(*index.search(share["faiss"].numpy(), most)),
         "scikit-learn": with_sklearn,
         _PRODUCT: product,

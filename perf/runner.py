@@ -18,6 +18,7 @@ from typing import TypeVar
 import click
 
 from perf.figures import Figure, markdown
+from sslbench.errors import UsageError
 from sslbench.locations import CACHE_VARIABLE, DATA_VARIABLE
 
 T = TypeVar("T")
@@ -69,6 +70,19 @@ def choose(rows: Mapping[str, Row], names: tuple[str, ...]) -> dict[str, Row]:
     return {name: rows[name] for name in names or rows}
 
 
+def require_device(name: str) -> None:
+    """Asked in another process: a fork of one that has touched CUDA cannot use it."""
+
+    def probe(_: Options) -> Iterator[Figure]:
+        from sslbench.distributed import start
+
+        start(name)
+        return iter(())
+
+    for failure in _isolated(probe, Options(small=True, threads=1), math.inf):
+        raise click.UsageError(str(failure))
+
+
 def run_rows(
     rows: Mapping[str, Row],
     options: Options,
@@ -95,6 +109,7 @@ def run_rows(
                 figures.append(outcome)
                 click.echo(outcome)
                 save(name, **asdict(outcome), met=outcome.is_met)
+                failed += [name] if outcome.is_check and not outcome.is_met else []
             else:
                 failed.append(name)
                 click.echo(f"{name} FAILED: {outcome}")
@@ -103,7 +118,7 @@ def run_rows(
     if as_markdown:
         click.echo(markdown(figures))
     if failed:
-        raise click.ClickException(f"These rows failed: {', '.join(failed)}.")
+        raise click.ClickException(f"These rows failed: {', '.join(dict.fromkeys(failed))}.")
 
 
 def _isolated(row: Row, options: Options, deadline: float) -> Iterator[Figure | str]:
@@ -140,6 +155,8 @@ def _work(row: Row, options: Options, sender: Connection) -> None:
     try:
         for figure in row(options):
             sender.send(figure)
+    except UsageError as error:
+        sender.send(str(error))
     except Exception:
         sender.send(traceback.format_exc())
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from sklearn.svm import LinearSVC
 
 from perf import inputs
 from perf.figures import Figure
@@ -41,8 +42,6 @@ def measure(options: Options) -> Iterator[Figure]:
 
 
 def _serial_loop(arrays: Arrays, config: SVM.Config) -> dict[str, float]:
-    from sklearn.svm import LinearSVC
-
     train, test = (
         rows / (np.linalg.norm(rows, axis=1, keepdims=True) + 1e-5)
         for rows in (arrays["train_features"].astype(float), arrays["test_features"].astype(float))

@@ -1,0 +1,179 @@
+"""Whether a device gives the CPU's answers, and trains without making the host wait."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import sslbench
+from perf import inputs
+from perf.features import use_empty_cache
+from perf.figures import Figure
+from perf.race import relative_error, require
+from perf.runner import Options
+from sslbench import distributed, plugins
+from sslbench.data.dataset import ArrayImages, Images
+from sslbench.data.digits import read_digits
+from sslbench.encoders.inference import exact_float32
+from sslbench.reporting.store import read_result
+from sslbench.training.batches import BatchStream, Plan
+from sslbench.training.config import Config
+from sslbench.training.method import Batch, Method
+from sslbench.training.trainer import Trainer, build_method
+
+_CPU = torch.device("cpu")
+_BATCHES = 2
+# With these, every method's state is in play by the second epoch.
+_CHANGES: dict[str, dict[str, Any]] = {
+    "swav": {"method.queue_length": 8, "method.queue_start_epoch": 0},
+    "deepcluster-v2": {"method.prototypes": 4},
+    "sela-v2": {"method.prototypes": 4},
+}
+# Rounding can send these down another path, so they are held to the CPU's interval.
+_ITERATIVE = ("kmeans", "deepdpm", "linear", "fewshot_linear", "semisup")
+_POINTS = 0.5
+
+
+def _methods() -> list[str]:
+    return sorted({plugins.canonical_name("method", n) for n in plugins.registered("method")})
+
+
+def _short_run(name: str, images: Images, changes: dict[str, Any]) -> tuple[Method, Config, Plan]:
+    """Two epochs with the paper's optimiser and views, whose sizes are cut down."""
+    common = {
+        "epochs": 2,
+        "batch_size": len(images) // _BATCHES,
+        "accumulation": 1,
+        "backbone": {"arch": "resnet-narrow", "zero_init_residual": False},
+        "views": {"size": 16, "local_size": 8, "local_views": 1},
+        "method.hidden_width": 32,
+    }
+    if name in ("carp", "dino"):
+        common["method.prototypes"] = 1024
+    kind, config = inputs.recipe(
+        name, "imagenet", len(images), common, _CHANGES.get(name, {}), changes
+    )
+    plan = Plan.of(config, len(images), _CPU, processes=1)
+    return build_method(kind, config, plan), config, plan
+
+
+def losses(options: Options) -> Iterator[Figure]:
+    """Views, and then each method's loss and gradient on the same views, in float32."""
+    device, images = distributed.start(options.device), ArrayImages(inputs.synthetic_pixels(16))
+    for name in _methods():
+        # The two devices would draw different partitions.
+        changes = {"method.partition": "fixed"} if name == "carp" else {}
+        method, config, plan = _short_run(name, images, changes)
+        on_cpu, on_device = (
+            list(BatchStream(images, config, plan, place).read(range(_BATCHES)))
+            for place in (_CPU, device)
+        )
+        with torch.no_grad():
+            method.before_training(on_cpu)
+            method.before_epoch(plan.position(0))
+            method(on_cpu[0])
+        found, expected = (_loss_and_gradient(method, on_cpu[1], place) for place in (device, _CPU))
+        errors = {
+            "views": max(map(relative_error, on_device[1].views, on_cpu[1].views)),
+            "loss": relative_error(found[0], expected[0]),
+            "gradient": relative_error(found[1], expected[1]),
+        }
+        # One ReLU whose input rounds to the other side of zero shows in the gradient.
+        for part, bound in (("views", 1e-4), ("loss", 1e-4), ("gradient", 1e-2)):
+            quantity = f"relative error of the {part}"
+            yield Figure(name, quantity, [errors[part]], "", ("under", bound), is_check=True)
+
+
+def _loss_and_gradient(method: Method, batch: Batch, device: torch.device) -> tuple[Tensor, Tensor]:
+    method = copy.deepcopy(method).to(device)
+    views = tuple(group.to(device) for group in batch.views)
+    with exact_float32():
+        loss = method(Batch(views, batch.indices.to(device), batch.position))["loss"]
+        loss.backward()
+    return loss, torch.cat([w.grad.flatten() for w in method.parameters() if w.grad is not None])
+
+
+def steps(options: Options) -> Iterator[Figure]:
+    """Each method in bf16, on images that stay on the device and on JPEG files from workers."""
+    device, count = distributed.start(options.device), options.size(32, 8)
+    files = inputs.jpeg_images(inputs.write_jpegs(options.folder, count, (120, 90)), count)
+    sources: dict[str, tuple[Images, dict[str, Any]]] = {
+        "arrays": (ArrayImages(inputs.synthetic_pixels(count)), {}),
+        "files": (files, {"runtime.workers": 1} | options.size({"views.size": 96}, {})),
+    }
+    for name in _methods():
+        for source, (images, changes) in sources.items():
+            run = _short_run(name, images, changes | {"precision": "bf16"})
+            last = _train(Trainer(*run, device), images)
+            yield Figure(f"{name} on {source}", "loss in bf16, with no wait", [last], "", None)
+
+
+def _train(trainer: Trainer, images: Images) -> float:
+    plan, device, terms = trainer.plan, trainer.device, []
+    stream = BatchStream(images, trainer.config, plan, device)
+    with closing(stream.read(range(plan.batches_per_epoch), rehearsal=True)) as epoch:
+        trainer.before_training(epoch)
+    with closing(stream.read(range(plan.steps))) as batches:
+        for position in map(plan.position, range(plan.steps)):
+            if position.batch_in_epoch == 0:
+                trainer.before_epoch(position)
+            # In the first step cuDNN times its algorithms.
+            with _forbidding_waits(device.type == "cuda" and position.batch > 0):
+                terms.append(trainer.accumulate(next(batches), is_last=True)["loss"])
+                trainer.update(position)
+    values = [*terms, *trainer.method.parameters()]
+    require(all(value.isfinite().all() for value in values), "A loss or a weight is not finite.")
+    return float(terms[-1])
+
+
+@contextmanager
+def _forbidding_waits(is_on: bool) -> Iterator[None]:
+    if is_on:
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        if is_on:
+            torch.cuda.set_sync_debug_mode("default")
+
+
+def benchmarks(options: Options) -> Iterator[Figure]:
+    """Every benchmark on the digits, through ``evaluate``, with nothing cached."""
+    digits = read_digits().splits["train"]
+    assert isinstance(digits.images, ArrayImages)
+    assert digits.labels is not None
+    rows = np.flatnonzero(digits.labels < options.size(10, 2))[: options.size(None, 30)]
+    data = options.folder / "digits.npz"
+    np.savez(data, images=digits.images.pixels[rows], labels=digits.labels[rows])
+    settings = {f"{name}.epochs": 2 for name in ("linear", "fewshot_linear", "semisup")}
+    settings |= {"fewshot_linear.shots": 4, "fewshot_linear.runs": 1, "semisup.percents": 50}
+    settings |= {"deepdpm.fits": options.size(2, 1), "deepdpm.max_clusters": options.size(32, 2)}
+
+    def scores(device: str, name: str) -> Any:
+        use_empty_cache(options)
+        [path] = sslbench.evaluate(
+            "random:resnet-narrow",
+            suite=plugins.registered("benchmark"),
+            data=data,
+            set=settings,
+            out=options.folder / name,
+            device=device,
+        )
+        return read_result(path).scores
+
+    for expected, found in zip(scores("cpu", "a"), scores(options.device, "b"), strict=True):
+        name = expected.benchmark
+        require(expected.status == found.status == "ok", f"{name}: {found.reason}")
+        gaps = []
+        for key, metric in expected.metrics.items():
+            if name not in _ITERATIVE:
+                gaps.append(abs(found.metrics[key].value - metric.value) / _POINTS)
+            elif metric.low is not None:
+                allowed = max((metric.high - metric.low) / 2, _POINTS)
+                gaps.append(abs(found.metrics[key].value - metric.value) / allowed)
+        quantity = "largest difference over that allowed"
+        yield Figure(name, quantity, [max(gaps)], "x", ("at most", 1), is_check=True)

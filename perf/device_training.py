@@ -1,0 +1,185 @@
+"""ResNet-50 CARP on JPEG files, beside Pillow's views and full logits."""
+
+import time
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from perf import inputs
+from perf.carp import full_logits_loss
+from perf.figures import Figure
+from perf.race import relative_error, require
+from perf.runner import Options
+from perf.views import PillowViews
+from sslbench import distributed
+from sslbench.data.dataset import Images
+from sslbench.data.loader import spare_cores
+from sslbench.data.views import GLOBAL_VIEWS
+from sslbench.devices import autocast, send
+from sslbench.methods.carp import CARP, carp_loss
+from sslbench.training.batches import BatchStream, Plan
+from sslbench.training.method import Batch
+from sslbench.training.trainer import Trainer, build_method
+
+_SMALL = {
+    "backbone.arch": "resnet-narrow",
+    "views": {"size": 72, "local_size": 16},
+    "method": {"prototypes": 1024, "hidden_width": 32},
+}
+
+
+class _FullLogitsCARP(CARP):
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        assert self.teacher is not None
+        return full_logits_loss(
+            self.student(batch.views),
+            self.student.prototypes,
+            self.teacher(batch.global_views),
+            self.teacher.prototypes,
+            self._partition(batch.indices.device),
+        )
+
+
+class _Speed(NamedTuple):
+    step_seconds: float
+    waiting_share: float
+    peak_bytes: int
+
+
+class _Bench:
+    """The data and the sizes that all sides share."""
+
+    def __init__(self, options: Options) -> None:
+        self.options, self.device = options, distributed.start(options.device)
+        self.batch_size, self.workers = options.size((128, spare_cores()), (2, 1))
+        # Workers fill a queue of two batches each during the first steps. That is used up untimed.
+        self.untimed, self.timed = options.size(
+            (2 * self.workers + 5, 3 * self.workers + 15), (1, 1)
+        )
+        # And they are kept busy until the last timed step.
+        batches = self.untimed + self.timed + 2 * self.workers
+        self.images: Images = inputs.imagenet_like(options, batches * self.batch_size)
+
+    def trainer(self, kind: type[CARP], compiles: bool = False) -> Trainer:
+        changes = {"batch_size": self.batch_size, "accumulation": 1}
+        runtime = {"runtime": {"workers": self.workers, "compile": compiles}}
+        layers = (changes, runtime, self.options.size({}, _SMALL))
+        config = inputs.recipe("carp", "imagenet", len(self.images), *layers)[1]
+        plan = Plan.of(config, len(self.images), self.device, processes=1)
+        return Trainer(build_method(kind, config, plan), config, plan, self.device)
+
+    def ours(self, trainer: Trainer) -> _Speed:
+        stream = BatchStream(self.images, trainer.config, trainer.plan, self.device)
+        batches = stream.read(range(trainer.plan.batches_per_epoch))
+        return self._run(trainer, batches, lambda: stream.waiting_seconds)
+
+    def baseline(self) -> _Speed:
+        trainer, waits = self.trainer(_FullLogitsCARP), []
+        loader = DataLoader(
+            PillowViews(self.images, trainer.config.views),
+            self.batch_size,
+            num_workers=self.workers,
+            pin_memory=self.device.type == "cuda",
+        )
+
+        def batches() -> Generator[Batch, None, None]:
+            asked = time.perf_counter()
+            for number, loaded in enumerate(loader):
+                waits.append(time.perf_counter() - asked)
+                views = [send(view, self.device) for view in loaded]
+                groups = torch.stack(views[:GLOBAL_VIEWS]), torch.stack(views[GLOBAL_VIEWS:])
+                indices = torch.arange(self.batch_size, device=self.device)
+                yield Batch(groups, indices, trainer.plan.position(number))
+                asked = time.perf_counter()
+
+        return self._run(trainer, batches(), lambda: sum(waits))
+
+    def _run(
+        self, trainer: Trainer, batches: Generator[Batch, None, None], waited: Callable[[], float]
+    ) -> _Speed:
+        def step() -> None:
+            batch = next(batches)
+            trainer.accumulate(batch, is_last=True)
+            trainer.update(batch.position)
+
+        on_gpu = self.device.type == "cuda"
+        with closing(batches):
+            self.seconds_each(step, self.untimed)
+            if on_gpu:
+                torch.cuda.reset_peak_memory_stats()
+            before = waited()
+            seconds = self.seconds_each(step, self.timed)
+            waiting = (waited() - before) / (seconds * self.timed)
+        return _Speed(seconds, waiting, torch.cuda.max_memory_allocated() if on_gpu else 0)
+
+    def head_seconds(self, trainer: Trainer) -> float:
+        """Both heads and the loss, forward and backward, from the backbones' features."""
+        method, views = trainer.method, GLOBAL_VIEWS + trainer.config.views.local_views
+        assert isinstance(method, CARP)
+        student, teacher = method.student, method.teacher
+        assert teacher is not None
+        shape = (views, self.batch_size, method.setup.feature_width)
+        features = torch.randn(shape, device=self.device, requires_grad=True)
+
+        def loss(loss_of: Callable[..., dict[str, Tensor]], partition: Tensor) -> Tensor:
+            embeddings, targets = (
+                network.head(rows.flatten(0, 1)).unflatten(0, (-1, self.batch_size))
+                for network, rows in ((student, features), (teacher, features[:2].detach()))
+            )
+            terms = loss_of(embeddings, student.prototypes, targets, teacher.prototypes, partition)
+            return terms["loss"]
+
+        def step() -> None:
+            with autocast(self.device, trainer.dtype):
+                total = loss(carp_loss, method._partition(self.device))
+            total.backward()
+            method.zero_grad()
+
+        partition = method._partition(self.device)
+        error = relative_error(loss(carp_loss, partition), loss(full_logits_loss, partition))
+        require(error < 1e-4, f"The baseline's loss differs by {error:.1e}.")
+        step()
+        return self.seconds_each(step, self.timed)
+
+    def seconds_each(self, work: Callable[[], None], times: int) -> float:
+        finish = torch.get_device_module(self.device).synchronize
+        finish()
+        start = time.perf_counter()
+        for _ in range(times):
+            work()
+        finish()
+        return (time.perf_counter() - start) / times
+
+    def figures(self, side: str, speed: _Speed, has_targets: bool = True) -> Iterator[Figure]:
+        name = torch.cuda.get_device_name() if self.device.type == "cuda" else "CPU"
+        work = f"CARP {side}, batch {self.batch_size}, {self.workers} workers, {name}"
+        rate, wait = self.batch_size / speed.step_seconds, 100 * speed.waiting_share
+        yield Figure(work, "images/s", [rate], "", ("at least", 1200) if has_targets else None)
+        yield Figure(work, "waiting for data", [wait], "%", ("under", 5) if has_targets else None)
+        if speed.peak_bytes:
+            yield Figure(work, "peak device memory", [speed.peak_bytes / 1e9], " GB", None)
+
+
+def eager(options: Options) -> Iterator[Figure]:
+    bench = _Bench(options)
+    trainer = bench.trainer(CARP)
+    ours = bench.ours(trainer)
+    yield from bench.figures("eager", ours)
+    share = 100 * bench.head_seconds(trainer) / ours.step_seconds
+    yield Figure("CARP eager", "heads and loss, of a step", [share], "%", ("under", 5))
+    del trainer  # Or its memory would count against the baseline.
+    plain = bench.baseline()
+    yield from bench.figures("baseline", plain, has_targets=False)
+    speedup = plain.step_seconds / ours.step_seconds
+    yield Figure("CARP eager", "speed over the baseline", [speedup], "x", ("at least", 2))
+
+
+def compiled(options: Options) -> Iterator[Figure]:
+    bench = _Bench(options)
+    # Compiling for a CPU takes minutes, so the trial there leaves the backbones as they are.
+    speed = bench.ours(bench.trainer(CARP, compiles=not options.small))
+    yield from bench.figures(options.size("compiled", "not compiled"), speed)
