@@ -5,13 +5,10 @@ from typing import Any
 
 import torch
 
-from sslbench import plugins
-from sslbench.encoders.backbones import build_backbone
 from sslbench.errors import RunError, UsageError
 from sslbench.files import atomic_path
-from sslbench.settings import validate
-from sslbench.training.config import Config, config_type
-from sslbench.training.method import Method, Setup
+from sslbench.training.config import Config
+from sslbench.training.method import Method
 
 FORMAT = "sslbench"
 VERSION = 1
@@ -63,22 +60,3 @@ def read_checkpoint(path: Path, advice: str) -> dict[str, Any]:
     if state["version"] > VERSION:
         raise UsageError(f"{path} was written by a later sslbench. Upgrade to open it.")
     return state
-
-
-def load_method(path: str | Path) -> Method:
-    """The trained method in a checkpoint or a run's folder, in eval mode on the CPU."""
-    path = Path(path).expanduser()
-    advice = "Only a checkpoint trained here has prototypes; cluster with --k instead."
-    state = read_checkpoint(path / "checkpoint.pth" if path.is_dir() else path, advice)
-    name = state["config"]["method"]["name"]
-    if plugins.is_file_reference(name):
-        raise UsageError(
-            f"{path} was trained with {name}, and a file is never run because a checkpoint names "
-            "it. Register the method as an entry point and train with that, or cluster with --k."
-        )
-    kind = plugins.load("method", name, Method)
-    config = validate(config_type(kind), state["config"])
-    with torch.random.fork_rng(devices=[]):
-        method = kind(config.method, Setup(build_backbone(config.backbone), **state["setup"]))
-    method.load_state_dict(state["model"])
-    return method.eval()
