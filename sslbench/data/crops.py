@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
+from sslbench.devices import full_precision
+
 _ATTEMPTS = 10
 _ASPECTS = (3 / 4, 4 / 3)
 CROP_DRAWS = 2 * _ATTEMPTS + 3
@@ -48,6 +50,7 @@ def crop_image(
     return np.asarray(view.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if flip else view)
 
 
+@full_precision
 def crop_batch(images: Tensor, boxes: Tensor, size: int, interpolation: str) -> Tensor:
     """Views (N, 3, size, size) of small images (N, 3, H, W) in [0, 1], as two matrix products."""
     count, _, height, width = images.shape

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from sslbench.data.views import GLOBAL_VIEWS, ViewSettings
-from sslbench.devices import send
+from sslbench.devices import full_precision, send
 
 PHOTOMETRIC_DRAWS = 14
 _BRIGHTNESS, _CONTRAST, _SATURATION, _HUE = range(4)
@@ -86,6 +86,7 @@ def normalize(images: Tensor, mean: tuple[float, ...], std: tuple[float, ...]) -
     return images.sub_(shift).div_(scale).contiguous(memory_format=torch.channels_last)
 
 
+@full_precision  # A method may read batches under autocast.
 def augment(
     images: Tensor, draws: NDArray[np.float64], views: range, settings: ViewSettings
 ) -> Tensor:
