@@ -88,3 +88,4 @@ def _compare(options: Options, images: int, views: int) -> Iterator[Figure]:
     yield result.speedup(_BASELINE, ("at least", 4))
     yield result.memory_ratio(f"memory over {_BASELINE}", OURS, _BASELINE, ("at most", 0.25))
     yield result.ratio(f"time over the {_PRODUCTS}", OURS, _PRODUCTS, ("at most", 1.6))
+    yield result.ratio("the most speed that those products allow", _BASELINE, _PRODUCTS, None)

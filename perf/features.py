@@ -1,5 +1,6 @@
 """Features of JPEG files, beside an eager torchvision loop."""
 
+import math
 import os
 from collections.abc import Iterator
 from tempfile import mkdtemp
@@ -9,6 +10,7 @@ import torch
 import torchvision
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
+from torch.utils.flop_counter import FlopCounterMode
 from torchvision import transforms
 
 from perf import inputs
@@ -24,6 +26,7 @@ from sslbench.encoders.requests import Request
 from sslbench.locations import CACHE_VARIABLE
 
 BASELINE = "the eager loop"
+_PRODUCTS = "bare products"
 _BATCH = 64
 
 
@@ -54,22 +57,37 @@ def use_empty_cache(options: Options) -> None:
 def measure(options: Options) -> Iterator[Figure]:
     images = inputs.jpeg_images(inputs.photo_folder(options), options.size(_BATCH, 2))
     sides, work = extraction_sides(options, images, torch.device("cpu"), workers=0)
-    result = race(work, sides, options.rounds(2), require_same_features, warm_up=False)
+    # A matrix product with a tenth of the network's operations shows what the cores can do.
+    with FlopCounterMode(display=False) as counter, torch.device("meta"):
+        torchvision.models.get_model(_arch(options))(torch.zeros(len(images), 3, 224, 224))
+    square, steps = torch.randn(1024, 1024), counter.get_total_flops() / (2 * 1024**3)
+    timed, product = math.ceil(steps / 10), torch.zeros_like(square)
+    sides[_PRODUCTS] = lambda: [torch.mm(square, square, out=product) for _ in range(timed)]
+    shares = {_PRODUCTS: timed / steps}
+    result = race(
+        work, sides, options.rounds(2), require_same_features, warm_up=False, shares=shares
+    )
     yield result.speedup(BASELINE, ("at least", 1.9))
+    note = "The products are timed on a tenth of the network's operations, and scaled up."
+    quantity = "the most speed that the product's rate allows"
+    yield result.ratio(quantity, BASELINE, _PRODUCTS, None, note=note)
+
+
+def _arch(options: Options) -> str:
+    return options.size("resnet50", "resnet18")
 
 
 def extraction_sides(
     options: Options, images: Images, device: torch.device, workers: int
 ) -> tuple[dict[str, Any], str]:
     """Both sides, ready to run, and the name of their work."""
-    arch = options.size("resnet50", "resnet18")
+    arch = _arch(options)
     encoder: Encoder = load_encoder(f"random:{arch}")
     network = torchvision.models.get_model(arch)
     network.fc = torch.nn.Identity()
     network.load_state_dict(encoder.network.state_dict())
     network.to(device).eval()
     extractor = Extractor(encoder, device)
-    extractor.is_quiet = True
 
     def ours(images: Images = images) -> Tensor:
         extractor.key = f"{extractor.key}+"  # Or the second round would read the first one's file.

@@ -63,9 +63,7 @@ def extraction_memory(options: Options) -> Iterator[Figure]:
 
     def extract(images: Images) -> None:
         use_empty_cache(options)
-        extractor = Extractor(load_encoder("pixels"), torch.device("cpu"))
-        extractor.is_quiet = True
-        extractor.extract([Request(Split(images))])
+        Extractor(load_encoder("pixels"), torch.device("cpu")).extract([Request(Split(images))])
 
     extract(inputs.jpeg_images(folder, 2))
     sides = {
@@ -151,10 +149,11 @@ def million_files(options: Options) -> Iterator[Figure]:
 
 
 def _link_files(root: Path, classes: int, each: int) -> None:
-    """In each class, hard links to one small file. A million real ones would take gigabytes."""
-    for label in range(classes):
-        folder = root / f"class{label}"
-        folder.mkdir(parents=True)
-        inputs.synthetic_photo(label, (8, 8)).save(f"{folder}/0.jpg")
-        for number in range(1, each):
-            os.link(f"{folder}/0.jpg", f"{folder}/{number}.jpg")
+    """In each folder, hard links to one small file. A million real ones would take gigabytes."""
+    for split, count in (("train", each - each // 20), ("val", each // 20)):
+        for label in range(classes):
+            folder = root / split / f"class{label}"
+            folder.mkdir(parents=True)
+            inputs.synthetic_photo(label + classes * count, (8, 8)).save(f"{folder}/0.jpg")
+            for number in range(1, count):
+                os.link(f"{folder}/0.jpg", f"{folder}/{number}.jpg")

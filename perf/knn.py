@@ -102,3 +102,4 @@ def measure(options: Options) -> Iterator[Figure]:
     yield result.speedup("faiss", ("over", 1))
     yield result.speedup("scikit-learn", ("over", 1))
     yield result.ratio("share of the product's rate", _PRODUCT, OURS, ("at least", 75), "%")
+    yield result.ratio("the most speed that the product allows", SCRIPT, _PRODUCT, None)

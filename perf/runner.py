@@ -1,5 +1,6 @@
 """Running rows, each in a process of its own, and reporting figures as they arrive."""
 
+import gc
 import json
 import math
 import multiprocessing
@@ -18,6 +19,7 @@ from typing import TypeVar
 import click
 
 from perf.figures import Figure, markdown
+from sslbench.console import stderr
 from sslbench.errors import UsageError
 from sslbench.locations import CACHE_VARIABLE, DATA_VARIABLE
 
@@ -147,6 +149,8 @@ def _work(row: Row, options: Options, sender: Connection) -> None:
     import torch
     from threadpoolctl import threadpool_limits
 
+    gc.freeze()  # Or each collection would walk, and so copy, all that the parent imported.
+    stderr.quiet = True
     os.environ[CACHE_VARIABLE] = str(options.folder / "cache")
     os.environ[DATA_VARIABLE] = str(options.folder / "datasets")
     threadpool_limits(options.threads)

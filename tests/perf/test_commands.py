@@ -1,0 +1,46 @@
+"""The commands at small sizes. Answers are checked, and no time is."""
+
+import pytest
+import torch
+
+from perf import __main__ as cpu
+from perf import gpu
+from sslbench import plugins
+
+
+def test_the_quick_cpu_rows_agree_with_their_baselines(measure):
+    pytest.importorskip("faiss")
+    rows = ["carp", "views", "workers", "knn", "kmeans", "svm", "million-files", "bank"]
+    done = measure(cpu.main, *rows, "--small", "--markdown")
+    assert done.exit_code == 0, done.output
+    assert list(dict.fromkeys(record["row"] for record in done.records)) == rows
+    assert sum(line.startswith("| ") for line in done.output.splitlines()) == 1 + len(done.records)
+
+
+def test_a_row_without_its_images_names_them(measure, tmp_path):
+    done = measure(cpu.main, "views", "--data", tmp_path)
+    assert done.exit_code == 1
+    assert "needs cifar10/train_0.npz" in done.records[0]["error"]
+
+
+def test_an_unknown_row_is_refused(measure):
+    done = measure(cpu.main, "crap")
+    assert (done.exit_code, done.records) == (2, [])
+    assert "Choose from carp" in done.output
+
+
+def test_the_gpu_command_covers_every_method_and_benchmark_on_a_cpu(measure):
+    done = measure(gpu.main, "--device", "cpu")
+    assert done.exit_code == 0, done.output
+    works = {row: {r["work"] for r in done.records if r["row"] == row} for row in gpu._rows()}
+    assert all(works.values())
+    assert works["benchmarks"] == set(plugins.registered("benchmark"))
+    assert works["losses"] == set(plugins.registered("method")) - {"deepcluster"}
+    assert works["steps"] == {f"{m} on {s}" for m in works["losses"] for s in ("arrays", "files")}
+
+
+@pytest.mark.skipif(torch.cuda.device_count() > 0, reason="needs no GPU")
+def test_the_gpu_command_never_falls_back_to_a_cpu(measure):
+    done = measure(gpu.main)
+    assert (done.exit_code, done.records) == (2, [])
+    assert "'cuda' is not available" in done.output
