@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import embedding_bag, normalize
 
+from sslbench.clustering.bounds import BoundedSearch, bounds_pay
 from sslbench.clustering.engines import Engine, Rows, as_tensor, faiss_index, pick_engine
 
 _CPU_SCORES = 2**22
@@ -88,9 +89,13 @@ def _fit(points: Tensor, centroids: Tensor, iterations: int, random: np.random.G
     # A cell is one cluster of one restart; -1 is none yet.
     cells = torch.full((len(points), restarts), -1, device=points.device)
     active = torch.arange(restarts, device=points.device)
+    searches = [BoundedSearch(points, c) for c in centroids if bounds_pay(points, centroids)]
     for _ in range(iterations):
-        before = cells[:, active]
-        after = _closest(points, centroids[active])[1] + active * clusters
+        if searches:
+            closest = torch.stack([searches[r](centroids[r]) for r in active.tolist()], dim=1)
+        else:
+            closest = _closest(points, centroids[active])[1]
+        before, after = cells[:, active], closest + active * clusters
         cells[:, active] = after
         moved = before != after
         counts = cells.flatten().bincount(minlength=len(sums)).view(restarts, clusters)
