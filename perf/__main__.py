@@ -53,7 +53,7 @@ def main(
     as_markdown: bool,
 ) -> None:
     """Measure sslbench beside its baselines. docs/performance.md lists the rows."""
-    runner.set_threads(threads)
+    runner.set_environment(threads)
     options = runner.Options(small, threads, data, repeats)
     runner.run_rows(runner.choose(_rows(), names), options, out, as_markdown)
 

@@ -55,7 +55,7 @@ class LightlySwAV(nn.Module):
 def measure(options: Options) -> Iterator[Figure]:
     from lightly.utils.lars import LARS
 
-    images = ArrayImages(inputs.cifar_pixels(options, options.size(4096, 32)))
+    images = ArrayImages(inputs.cifar_pixels(options, options.size(2560, 32)))
     np.savez(options.folder / "images.npz", images=images.pixels)
     config = inputs.recipe("swav", "cpu", len(images))[1]
     _require_same_loss(images, config)

@@ -39,7 +39,7 @@ def main(
     names: tuple[str, ...], device: str, threads: int, out: Path | None, as_markdown: bool
 ) -> None:
     """Check and measure sslbench on one GPU, within 8 minutes."""
-    runner.set_threads(threads)
+    runner.set_environment(threads)
     rows = runner.choose(_rows(), names)
     runner.require_device(device)
     options = runner.Options(small=device == "cpu", threads=threads, device=device)

@@ -15,7 +15,7 @@ from perf import inputs
 from perf.commands import write_results
 from perf.features import use_empty_cache
 from perf.figures import Figure, Timing
-from perf.memory import anonymous_peak
+from perf.memory import sampled_peak
 from perf.race import OURS, race, require
 from perf.runner import Options
 from sslbench import plugins
@@ -48,7 +48,7 @@ def large_bank(options: Options) -> Iterator[Figure]:
         "test_labels": labels[chosen],
     }
     timing, began = Timing(), time.perf_counter()
-    with anonymous_peak(timing):
+    with sampled_peak(timing, "RssAnon"):  # All but mapped files.
         outcome = KNN(KNN.Config()).score(arrays, inputs.cpu_context())
     timing.seconds.append(time.perf_counter() - began)
     require(outcome.metrics["top1_k20"].value == 100, "Some queries did not find themselves.")

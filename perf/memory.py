@@ -23,22 +23,26 @@ def status_bytes(name: str, process: int | str = "self") -> int:
 def resident_peak(timing: Timing) -> Iterator[None]:
     """Record the highest resident size, less that at the start."""
     _release_free_memory()
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
     before = status_bytes("VmRSS")
-    yield
-    timing.peak_bytes = max(status_bytes("VmHWM") - before, 0)
+    if _reset_high_water_mark():
+        yield
+        timing.peak_bytes = status_bytes("VmHWM")
+    else:
+        with sampled_peak(timing, "VmRSS"):
+            yield
+    timing.peak_bytes = max(timing.peak_bytes - before, 0)
 
 
 @contextmanager
-def anonymous_peak(timing: Timing) -> Iterator[None]:
-    """Record all of the process's memory but mapped files. Only sampling can leave those out."""
+def sampled_peak(timing: Timing, name: str) -> Iterator[None]:
+    """Record the highest value that a line of the process's status shows, every 5 ms."""
     done = threading.Event()
 
     def sample() -> None:
         while not done.wait(0.005):
-            timing.peak_bytes = max(timing.peak_bytes, status_bytes("RssAnon"))
+            timing.peak_bytes = max(timing.peak_bytes, status_bytes(name))
 
-    timing.peak_bytes = status_bytes("RssAnon")
+    timing.peak_bytes = status_bytes(name)
     sampler = threading.Thread(target=sample)
     sampler.start()
     try:
@@ -46,6 +50,15 @@ def anonymous_peak(timing: Timing) -> Iterator[None]:
     finally:
         done.set()
         sampler.join()
+
+
+def _reset_high_water_mark() -> bool:
+    """Some containers do not offer this."""
+    try:
+        Path("/proc/self/clear_refs").write_text("5")
+    except OSError:
+        return False
+    return True
 
 
 def _release_free_memory() -> None:

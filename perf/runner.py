@@ -60,8 +60,9 @@ markdown_option = click.option(
 )
 
 
-def set_threads(threads: int) -> None:
+def set_environment(threads: int) -> None:
     """For libraries that are yet to be imported, and for the commands that rows start."""
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # So that no import spoils CUDA for a fork.
     for library in ("OMP", "MKL", "OPENBLAS"):
         os.environ[f"{library}_NUM_THREADS"] = str(threads)
 

@@ -1,4 +1,5 @@
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -11,8 +12,7 @@ sys.path.append(str(Path(__file__).parents[2]))  # perf/ is not installed.
 @pytest.fixture
 def measure(monkeypatch):
     """`measure(main, "knn")` gives the command's result, with the `records` that it saved."""
-    for library in ("OMP", "MKL", "OPENBLAS"):
-        monkeypatch.setenv(f"{library}_NUM_THREADS", "1")  # Undoes what the command sets.
+    monkeypatch.setattr(os, "environ", os.environ.copy())  # The commands set variables.
 
     def run(command, *words):
         out = Path("figures.jsonl")
