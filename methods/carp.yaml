@@ -11,7 +11,12 @@ cifar:
   backbone.zero_init_residual: true
 
 cpu:
-  method: {prototypes: 1024, block_size: 16, teacher_momentum: 0.95, hidden_width: 512, embedding_width: 128}
+  method:
+    prototypes: 1024
+    block_size: 32
+    teacher_momentum: 0.9
+    hidden_width: 512
+    embedding_width: 128
 
 tiny:
-  method: {prototypes: 256, hidden_width: 256, embedding_width: 64}
+  method: {prototypes: 256, block_size: 16, hidden_width: 256, embedding_width: 64}

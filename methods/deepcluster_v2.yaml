@@ -9,3 +9,6 @@ cifar:
 
 cpu:
   method.prototypes: {per_image: 0.05, least: 2, most: 256}
+
+tiny:
+  method.prototypes: {per_image: 0.05, least: 2, most: 32}

@@ -27,8 +27,8 @@ cifar:
 cpu:
   method:
     prototypes: 1024
-    teacher_momentum: 0.95
-    teacher_temperature: 0.04
+    teacher_momentum: 0.9
+    temperature_warmup_epochs: 0
     hidden_width: 512
     embedding_width: 128
 

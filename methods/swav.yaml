@@ -19,4 +19,4 @@ cpu:
   method.prototypes: 100
 
 tiny:
-  method.prototypes: 32
+  method: {prototypes: 64, temperature: 0.2}

@@ -3,7 +3,6 @@
 import torch
 import torchvision
 from torch import Tensor, nn
-from torchvision.models.resnet import BasicBlock
 
 from sslbench.errors import UsageError, unknown_name
 from sslbench.settings import Settings
@@ -24,30 +23,40 @@ class BackboneSettings(Settings):
     """Start each residual block of a ResNet as the identity."""
 
 
+class _WideningBlock(nn.Module):
+    """One convolution beside a shortcut without weights, which feeds only the first channels."""
+
+    def __init__(self, inputs: int, outputs: int, pool: nn.Module, zero_init: bool) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
+        self.pool = pool
+        self.bn = nn.BatchNorm2d(outputs)
+        if zero_init:  # A channel without a shortcut would never leave zero.
+            nn.init.zeros_(self.bn.weight[:inputs])
+
+    def forward(self, maps: Tensor) -> Tensor:
+        widened: Tensor = self.bn(self.pool(self.conv(maps)))
+        widened[:, : maps.shape[1]] += self.pool(maps)
+        return widened.relu_()
+
+
 class NarrowResNet(nn.Module):
-    """Three residual blocks, sized so that 32-pixel images train on a CPU."""
+    """A stem and two residual blocks, sized so that 32-pixel images train on a CPU.
+
+    In so short a training, max-pooling learns much more than strided convolutions do.
+    """
 
     def __init__(self, zero_init_residual: bool = False) -> None:
         super().__init__()
-        self.conv1 = nn.Conv2d(3, 32, 3, padding=1, bias=False)
+        self.conv1 = nn.Conv2d(3, 32, 4, stride=2, padding=1, bias=False)
+        self.pool = nn.MaxPool2d(2, ceil_mode=True)
         self.bn1 = nn.BatchNorm2d(32)
-        self.layer1 = self._block(32, 32, 2, zero_init_residual)
-        self.layer2 = self._block(32, 64, 2, zero_init_residual)
-        self.layer3 = self._block(64, 128, 2, zero_init_residual)
-
-    @staticmethod
-    def _block(inputs: int, outputs: int, stride: int, zero_init: bool) -> nn.Module:
-        shortcut = nn.Sequential(
-            nn.Conv2d(inputs, outputs, 1, stride, bias=False), nn.BatchNorm2d(outputs)
-        )
-        block = BasicBlock(inputs, outputs, stride, shortcut)
-        if zero_init:
-            nn.init.zeros_(block.bn2.weight)
-        return nn.Sequential(block)
+        self.block1 = _WideningBlock(32, 64, nn.MaxPool2d(2, ceil_mode=True), zero_init_residual)
+        self.block2 = _WideningBlock(64, 128, nn.Identity(), zero_init_residual)
 
     def forward(self, images: Tensor) -> Tensor:
-        maps = self.bn1(self.conv1(images)).relu_()
-        features: Tensor = self.layer3(self.layer2(self.layer1(maps))).mean((2, 3))
+        maps = self.bn1(self.pool(self.conv1(images))).relu_()
+        features: Tensor = self.block2(self.block1(maps)).mean((2, 3))
         return features
 
 

@@ -11,17 +11,16 @@ from sslbench.reporting.schema import Model
 PIXELS = "pixels"
 
 
-class CentredPixels(nn.Module):
-    """(N, 3, H, W) to (N, 3072): each image at 32 x 32, less its own mean value."""
+class Pixels(nn.Module):
+    """(N, 3, H, W) to (N, 3072): each image at 32 x 32."""
 
     def forward(self, images: Tensor) -> Tensor:
-        values = resize(images, (SMALL_SIDE, SMALL_SIDE)).flatten(1)
-        return values - values.mean(1, keepdim=True)
+        return resize(images, (SMALL_SIDE, SMALL_SIDE)).flatten(1)
 
 
 def pixels_encoder() -> Encoder:
     model = Model(name=PIXELS, arch=PIXELS, source=PIXELS)
-    return Encoder(CentredPixels(), model, (0.0, 0.0, 0.0), (1.0, 1.0, 1.0), SMALL_SIDE).seal()
+    return Encoder(Pixels(), model, (0.5, 0.5, 0.5), (1.0, 1.0, 1.0), SMALL_SIDE).seal()
 
 
 def random_encoder(backbone: BackboneSettings, input_size: int | None) -> Encoder:
