@@ -23,7 +23,8 @@ def measure(options: Options) -> Iterator[Figure]:
     # As in VOC07, an image has one or two objects, and one class is in 40% of them.
     members = torch.rand(train + test, classes) < torch.tensor([0.37] + [0.01] * (classes - 1))
     members[torch.arange(train + test), torch.randint(classes, (train + test,))] = True
-    features = inputs.synthetic_features(members, width).numpy()
+    # Classes at half the usual distance, or the full fit would be nearly perfect.
+    features = inputs.synthetic_features(members / 2, width).numpy()
     arrays = inputs.split_arrays(features, np.where(members, 1, -1), train)
     config = SVM.Config()
 

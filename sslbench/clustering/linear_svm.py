@@ -8,6 +8,7 @@ from sslbench.errors import RunError
 _TOLERANCE = 1e-5
 _MOST_STEPS = 200
 _MOST_HALVINGS = 30
+_FLOAT32_CONDITION = 1e5
 
 
 def fit_svms(rows: Tensor, is_positive: Tensor, cost: float, positive_weight: float) -> Tensor:
@@ -31,6 +32,9 @@ def _newton(rows: Tensor, signs: Tensor, costs: Tensor) -> Tensor:
     """Weights (C, D) for ``rows`` (N, D), with ``signs`` and ``costs`` (C, N)."""
     weights = rows.new_zeros(len(signs), rows.shape[1])
     outputs = torch.zeros_like(signs)
+    # A step need only be rough, so float32 finds it, unless the Hessian may be ill-conditioned.
+    condition = 2 * (costs @ rows.norm(dim=1).square()).max()
+    rough = rows.float() if condition < _FLOAT32_CONDITION else rows
 
     def objective(weights: Tensor, outputs: Tensor) -> Tensor:
         return _dot(weights, weights) / 2 + _dot(costs, (1 - signs * outputs).relu().square())
@@ -42,7 +46,8 @@ def _newton(rows: Tensor, signs: Tensor, costs: Tensor) -> Tensor:
         is_open = gradient.norm(dim=1, keepdim=True) > _TOLERANCE
         if not is_open.any():
             return weights
-        step = _conjugate_gradients(rows, curvature, -gradient * is_open)
+        step = _conjugate_gradients(rough, curvature.to(rough), (-gradient * is_open).to(rough))
+        step = step.to(rows)
         change, size = step @ rows.T, torch.ones_like(weights[:, :1])
         before = objective(weights, outputs) * (1 + 1e-12)
         for _ in range(_MOST_HALVINGS):
