@@ -79,7 +79,7 @@ def _compare(options: Options, images: int, views: int) -> Iterator[Figure]:
         error = max(map(relative_error, answers[OURS], answers[_BASELINE]))
         require(error < 1e-4, f"The loss or a gradient differs by {error:.1e}.")
 
-    sides = {
+    sides: dict[str, Callable[[], Any]] = {
         OURS: partial(step, carp_loss),
         _BASELINE: partial(step, full_logits_loss),
         _PRODUCTS: products,

@@ -61,8 +61,8 @@ def startup(options: Options) -> Iterator[Figure]:
 def repeated_suite(options: Options) -> Iterator[Figure]:
     photos, arch = inputs.photo_folder(options), options.size("resnet50", "resnet-narrow")
     time.sleep(SETTLED_NS / 1e9)  # Files as new as these are hashed at every run.
-    words = (*_SSLBENCH, "evaluate", "--weights", f"random:{arch}", "--suite", "all")
-    words += ("--data", str(photos), "--device", "cpu", "--out")
+    words = [*_SSLBENCH, "evaluate", "--weights", f"random:{arch}", "--suite", "all"]
+    words += ["--data", str(photos), "--device", "cpu", "--out"]
     first, second = options.folder / "cold.json", options.folder / "repeated.json"
     work = f"--suite all on {len(list(photos.rglob('*.jpg')))} photos, {arch}"
     cold = race(work, {"cold": Command(*words, first)}, 1, warm_up=False).sides["cold"]

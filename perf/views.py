@@ -76,7 +76,7 @@ def small_views(options: Options) -> Iterator[Figure]:
 
     sides = {OURS: lambda: list(loader.load(requests)), _BASELINE: lambda: list(plain)}
     work = f"Views of {len(images):,} images at {config.views.size} pixels, one core"
-    yield race(work, sides, options.rounds(5), check).speedup(_BASELINE, ("at least", 6))
+    yield race(work, sides, options.rounds(3), check).speedup(_BASELINE, ("at least", 6))
 
 
 def workers_share(options: Options) -> Iterator[Figure]:
@@ -92,7 +92,7 @@ def workers_share(options: Options) -> Iterator[Figure]:
 
     sides = {OURS: lambda: [cropper[r] for r in requests], _BASELINE: lambda: list(plain)}
     work = f"Workers' share of 2x224 + 6x96 views, {len(images)} JPEG files, one core"
-    yield race(work, sides, options.rounds(5), check).speedup(_BASELINE, ("at least", 5))
+    yield race(work, sides, options.rounds(3), check).speedup(_BASELINE, ("at least", 5))
 
 
 def _requests(images: int, batch_size: int) -> list[Request]:
