@@ -13,10 +13,10 @@ cifar:
 cpu:
   method:
     prototypes: 1024
-    block_size: 32
+    block_size: 64
     teacher_momentum: 0.9
-    hidden_width: 512
-    embedding_width: 128
+    hidden_width: 256
+    embedding_width: 64
 
 tiny:
-  method: {prototypes: 256, block_size: 16, hidden_width: 256, embedding_width: 64}
+  method: {prototypes: 256, block_size: 32, teacher_momentum: 0.7}

@@ -29,8 +29,8 @@ cpu:
     prototypes: 1024
     teacher_momentum: 0.9
     temperature_warmup_epochs: 0
-    hidden_width: 512
-    embedding_width: 128
+    hidden_width: 256
+    embedding_width: 64
 
 tiny:
-  method: {prototypes: 256, hidden_width: 256, embedding_width: 64}
+  method.prototypes: 256

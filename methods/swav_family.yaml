@@ -27,7 +27,4 @@ cifar:
   optimizer.lr: 0.6
 
 cpu:
-  method: {hidden_width: 512, embedding_width: 128}
-
-tiny:
   method: {hidden_width: 256, embedding_width: 64}

@@ -37,12 +37,13 @@ cpu:
   backbone.arch: resnet-narrow
   views:
     size: 32
-    area: [0.25, 1.0]
+    area: [0.35, 1.0]
+    grayscale: 0.3
     local_views: 0
     local_size: 16
     blur: [0, 0, 0]
     solarize: [0, 0, 0]
-  # A high trust with a low rate: the weights move fast, and BatchNorm, which LARS leaves out, slowly.
+  # A high trust with a low rate moves the weights fast, and BatchNorm slowly.
   optimizer: {lr: 1.0, trust: 0.008, final_lr: 0, warmup_epochs: 0.5}
   runtime.probe_images: 2000
 
@@ -50,10 +51,14 @@ tiny:
   extends: cpu
   epochs: {images_seen: 3.6e+4, least: 1, most: 30}
   # A mirrored digit is another symbol, and grey images have no colour to change.
-  views: {flip: 0, saturation: 0, hue: 0, grayscale: 0}
-  views.size: 16
-  views.local_size: 8
-  views.area: [0.7, 1.0]
-  views.rotation: 20
+  views:
+    size: 16
+    local_size: 8
+    area: [0.7, 1.0]
+    rotation: 20
+    flip: 0
+    saturation: 0
+    hue: 0
+    grayscale: 0
   optimizer.trust: 0.01
   runtime.probe_images: 500

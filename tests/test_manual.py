@@ -1,0 +1,90 @@
+"""The manual's examples run as they are printed, and its lists are complete."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+import sslbench
+from sslbench import Method, plugins
+from sslbench.settings import setting_keys
+from sslbench.sweeps.grid import expand, read_sweep
+from sslbench.training.config import config_type
+
+PROJECT = Path(__file__).parents[1]
+PAGES = [PROJECT / "README.md", PROJECT / "CONTRIBUTING.md", *sorted(PROJECT.glob("docs/*.md"))]
+
+
+def page(name):
+    return (PROJECT / name).read_text("utf-8")
+
+
+def blocks(name, language):
+    return re.findall(f"^```{language}\n(.*?)```", page(name), re.S | re.M)
+
+
+def test_a_method_of_ones_own(cli):
+    [source], [recipes] = (blocks("docs/adding-a-method.md", kind) for kind in ("python", "yaml"))
+    assert len(source.splitlines()) < 50
+    Path("balanced.py").write_text(source)
+    Path("balanced.yaml").write_text(recipes)
+    for line in blocks("docs/adding-a-method.md", "sh")[0].splitlines():
+        assert cli(*shlex.split(line)[1:]).exit_code == 0
+    [result] = Path("results").glob("*.json")
+    history = json.loads(result.read_text())["model"]["history"]
+    assert history[-1]["loss"] < history[0]["loss"] - 0.1
+    assert "Give --method" in cli("train", "--out=runs/balanced-digits", "--resume").stderr
+    unknown = cli("train", "--method=balanced.py:Balanced", "--recipe=lung")
+    assert "Did you mean 'long'" in unknown.stderr
+
+
+def test_the_python_example():
+    found = {}
+    exec(blocks("docs/python-api.md", "python")[0], found)
+    assert found["frame"]["model"].nunique() == 2
+    assert found["encoder"].input_size == 16
+
+
+def test_the_config_and_the_sweep(cli):
+    Path("config.yaml").write_text(blocks("docs/training.md", "yaml")[0])
+    assert cli("train", "--config=config.yaml", "--max-steps=1", "--out=run").exit_code == 0
+    assert "lr: 0.6" in Path("run/config.yaml").read_text()
+    Path("study.yaml").write_text(blocks("docs/sweeps.md", "yaml")[0])
+    assert "small-swav-seed1" in expand(read_sweep(Path("study.yaml")), {})
+    assert cli("sweep", "study.yaml", "--dry-run").stdout.count("to do") == 5
+
+
+@pytest.mark.parametrize("name", plugins.registered("method"))
+def test_every_training_setting_is_described(name):
+    text = page("docs/training.md") + page("docs/methods.md")
+    leaves = {
+        key.rpartition(".")[2]
+        for key in setting_keys(config_type(plugins.load("method", name, Method)))
+    }
+    assert {leaf for leaf in leaves if not re.search(rf"[`.]{leaf}`", text)} == set()
+
+
+def test_the_api_page_lists_the_public_names():
+    rows = re.findall(r"^\| (`.*?) \|", page("docs/python-api.md"), re.M)
+    assert sorted(re.findall(r"`(\w+)`", " ".join(rows))) == sorted(sslbench.__all__)
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+def test_links_lead_somewhere(path):
+    for target, anchor in re.findall(
+        r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", path.read_text("utf-8")
+    ):
+        linked = path.parent / target if target else path
+        assert linked.exists(), target
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", linked.read_text("utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+    assert path.name in page("README.md") + "README.md"
+
+
+def test_list_shows_every_name(cli):
+    shown = cli("list").stdout
+    for name in ("deepcluster-v2", "re-implementation", "copy_detection", "dino_r50", "voc07"):
+        assert name in shown
