@@ -13,7 +13,7 @@ from sslbench.devices import full_precision
 from sslbench.distributed import all_gather, broadcast
 from sslbench.errors import UsageError
 from sslbench.training.method import Batch, Method, Position, Setup
-from sslbench.training.networks import Network, mlp
+from sslbench.training.networks import Network, inner_products, mlp
 
 UNLABELLED = -100
 
@@ -63,7 +63,7 @@ class MemoryMethod(Method):
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         embeddings = self._embed(batch.views)
         self._remember(embeddings, batch)
-        logits = torch.einsum("vnd,hkd->hvnk", embeddings, self.prototypes)
+        logits = torch.stack([inner_products(embeddings, head) for head in self.prototypes])
         labels = self.labels[:, batch.indices]
         return {"loss": deepcluster_loss(logits, labels, self.config.temperature)}
 

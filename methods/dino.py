@@ -72,7 +72,7 @@ class DINO(Method):
 
 
 def _logits(network: Network, embeddings: Tensor) -> Tensor:
-    return network.scores(F.normalize(embeddings, dim=-1))
+    return network.scores(F.normalize(embeddings.float(), dim=-1))
 
 
 @full_precision

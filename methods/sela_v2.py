@@ -1,6 +1,7 @@
 """SeLa-v2 (Caron et al., 2020): DeepCluster-v2 with Sinkhorn labels and learned prototypes.
 
-A re-implementation from its author's description, since no training code was released.
+A re-implementation from its author's description, since no training code was released. It has
+DeepCluster-v2's recipes.
 """
 
 import torch

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from sslbench.clustering.sinkhorn import sinkhorn
 from sslbench.devices import full_precision
 from sslbench.training.method import Batch, Method, Position, Setup
-from sslbench.training.networks import Network, freeze, mlp
+from sslbench.training.networks import Network, freeze, inner_products, mlp
 from sslbench.training.pairs import cross_entropy_over_pairs
 
 
@@ -51,7 +51,8 @@ class SwAV(Method):
         )
         if pushed >= 0:
             self.queue.copy_(push(self.queue, embeddings))
-        return {"loss": swav_loss(embeddings @ prototypes.T, codes, config.temperature)}
+        logits = inner_products(embeddings, prototypes)
+        return {"loss": swav_loss(logits, codes, config.temperature)}
 
     def before_optimizer_step(self, position: Position) -> None:
         freeze(self.student.prototypes, self.config.frozen_epochs, position)

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -15,6 +16,7 @@ T = TypeVar("T")
 
 # The others wait while the first process lists a dataset or scores a benchmark.
 _TIMEOUT = timedelta(hours=6)
+_FAREWELL_TIMEOUT = timedelta(seconds=60)
 
 
 def start(device: str = "auto") -> torch.device:
@@ -27,13 +29,16 @@ def start(device: str = "auto") -> torch.device:
         # Gloo stays available beside NCCL, for flags that must not wait for the GPU.
         backend = "cpu:gloo,cuda:nccl" if chosen.type == "cuda" else "gloo"
         dist.init_process_group(backend, timeout=_TIMEOUT)
-        atexit.register(_leave)
+        atexit.register(_leave, dist.new_group(backend="gloo", timeout=_FAREWELL_TIMEOUT))
     return chosen
 
 
-def _leave() -> None:
+def _leave(farewell: Any) -> None:
+    """NCCL's orderly exit waits for all processes, so one that failed alone must not take it."""
     if dist.is_initialized():
-        dist.destroy_process_group()
+        with suppress(RuntimeError):
+            dist.all_reduce(torch.zeros(1), group=farewell)
+            dist.destroy_process_group()
 
 
 def _pick_device(name: str, is_launched: bool) -> torch.device:

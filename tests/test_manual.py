@@ -3,12 +3,13 @@
 import json
 import re
 import shlex
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 import sslbench
-from sslbench import Method, plugins
+from sslbench import Method, demo, plugins
 from sslbench.settings import setting_keys
 from sslbench.sweeps.grid import expand, read_sweep
 from sslbench.training.config import config_type
@@ -23,6 +24,29 @@ def page(name):
 
 def blocks(name, language):
     return re.findall(f"^```{language}\n(.*?)```", page(name), re.S | re.M)
+
+
+def test_the_readmes_three_commands(cli):
+    train, evaluate, compare = (
+        line.split()[1:] for line in blocks("README.md", "sh")[1].splitlines()
+    )
+    assert cli(*train).exit_code == cli(*evaluate).exit_code == 0
+    records = json.loads(cli(*compare, "--format=json").stdout)
+    assert len({record["benchmark"] for record in records}) == 6
+    nmi = {r["model"].partition("-")[0]: r["value"] for r in records if r["metric"] == "nmi"}
+    assert nmi["carp"] > nmi["random"] + 15
+
+
+def test_the_demo_covers_every_method_and_goes_on_where_it_stopped(cli, monkeypatch):
+    monkeypatch.setattr(demo, "train", partial(sslbench.train, max_steps=1))
+    evaluate = demo.evaluate
+    monkeypatch.setattr(demo, "evaluate", lambda *a, **k: evaluate(*a, **k | {"suite": "knn"}))
+    first, second = cli("demo"), cli("demo")
+    assert first.stdout == second.stdout
+    assert "Extracting" not in second.stderr
+    methods = {plugins.canonical_name("method", name) for name in plugins.registered("method")}
+    assert methods | {"random", "pixels"} <= set(first.stdout.split())
+    assert Path("runs/demo/report.html").exists()
 
 
 def test_a_method_of_ones_own(cli):

@@ -57,7 +57,9 @@ def spherical_kmeans(
     if pick_engine(engine, points.device) == "faiss":
         centroids = torch.stack([_faiss_fit(points, start, iterations) for start in starts])
     else:
-        centroids = _fit(points, starts, iterations, random)
+        # Not every supported torch has all of these operations for Apple's GPUs.
+        device = "cpu" if points.is_mps else points.device
+        centroids = _fit(points.to(device), starts.to(device), iterations, random).to(points.device)
     objectives = _closest(points, centroids)[0].cpu().double().sum(0)
     return centroids[int(objectives.argmax())]
 

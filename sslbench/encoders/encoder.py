@@ -18,6 +18,17 @@ COUNTER = "num_batches_tracked"
 """BatchNorm's count of batches. It changes no output, and some releases leave it out."""
 
 
+def describe_options(network: nn.Module) -> str:
+    """What steers a network and shows in no tensor: its layers' plain attributes, and hooks."""
+    options = []
+    for layer in network.modules():
+        plain = {k: v for k, v in vars(layer).items() if isinstance(v, str | int | float | None)}
+        del plain["training"]
+        hooks = len(layer._forward_hooks), len(layer._forward_pre_hooks)
+        options.append((type(layer).__name__, sorted(plain.items()), hooks))
+    return repr(options)
+
+
 class Encoder(nn.Module):
     """Maps normalised images (N, 3, H, W) to pooled features (N, D).
 
@@ -72,14 +83,17 @@ class Encoder(nn.Module):
     def seal(self) -> Self:
         """Enter eval mode, and set ``model.sha256`` from the encoder as it is now."""
         self.model.sha256 = self.digest()
-        self._sealed_layers = repr(self.network)
+        self._sealed_layers = self._layers()
         return self.eval()
 
     def has_changed(self) -> bool:
-        """Whether a tensor, a layer or the normalisation was changed since ``seal``."""
+        """Whether a tensor, a layer, an option or the normalisation was changed since ``seal``."""
         if self._sealed_layers is None or self.model.sha256 is None:
             return False
-        return repr(self.network) != self._sealed_layers or self.digest() != self.model.sha256
+        return self._layers() != self._sealed_layers or self.digest() != self.model.sha256
+
+    def _layers(self) -> str:
+        return repr(self.network) + describe_options(self.network)
 
     def digest(self) -> str:
         """A SHA-256 of the tensors and the settings, the same for any layout of a file."""

@@ -81,13 +81,17 @@ class Embedder:
 
 @contextmanager
 def exact_float32() -> Iterator[None]:
-    """cuDNN otherwise rounds float32 convolutions to the 10 bits of TF32."""
+    """Turn off TF32, which rounds convolutions by default, and products if the caller chose so."""
     convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
     before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
+    if rounds_products := torch.backends.cuda.matmul.fp32_precision == "tf32":
+        torch.set_float32_matmul_precision("highest")
     try:
         yield
     finally:
         convolutions.fp32_precision = before
+        if rounds_products:
+            torch.set_float32_matmul_precision("high")
 
 
 def fastest(encoder: Encoder, probe: Tensor) -> tuple[nn.Module, torch.memory_format]:

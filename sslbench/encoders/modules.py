@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from sslbench.encoders.encoder import Encoder
+from sslbench.encoders.encoder import Encoder, describe_options
 from sslbench.encoders.options import apply_input_settings
 from sslbench.errors import UsageError
 from sslbench.reporting.schema import Model
@@ -40,7 +40,8 @@ def module_encoder(module: nn.Module, settings: Mapping[str, Any]) -> Encoder:
     if is_known:
         return encoder.cpu().seal() if settings and encoder.model.sha256 else encoder.cpu().eval()
     # No hash can cover all the code that a module runs, so its features are never cached.
-    # The name keeps the scores of two sets of weights in two files.
+    # The name keeps the scores of two sets of weights, or of options, in two files.
+    encoder.definition += describe_options(encoder.network)
     encoder.model.sha256 = encoder.model.release = None
     encoder.model.name += f"-{encoder.digest()[:8]}"
     encoder.model.source = encoder.model.name  # Still tells them apart under one --name.

@@ -14,6 +14,8 @@ class PublishedRow(Settings):
     method: str
     epochs: int
     multicrop: bool
+    misprinted: bool = False
+    """The paper, unlike its draft, lists this file under the other value of ``multicrop``."""
 
 
 class Release(Settings):
@@ -57,7 +59,7 @@ def fetch_release(name: str) -> Path:
         return path
     if release.browser:
         raise UsageError(
-            f"{name} cannot be downloaded without a browser. Get it from {release.url}, "
-            f"and save it as {path}."
+            f"{name} ({release.description}) cannot be downloaded without a browser. Get it from "
+            f"{release.url}, and save it as {path}."
         )
     return download(release.url, path)

@@ -86,17 +86,16 @@ deepcluster-v2-800ep:
   url: https://dl.fbaipublicfiles.com/deepcluster/deepclusterv2_800ep_pretrain.pth.tar
   settings: *swav
   published: {method: DeepCluster-v2, epochs: 800, multicrop: true}
-# The CARP paper marks its SeLa-v2 as multi-crop, but its code downloads the two-view file.
 sela-v2-400ep:
   description: SeLa-v2, ResNet-50, 400 epochs, multi-crop
   url: https://dl.fbaipublicfiles.com/deepcluster/selav2_400ep_pretrain.pth.tar
   settings: *swav
-  published: {method: SeLa-v2, epochs: 400, multicrop: true}
+# The CARP paper marks its SeLa-v2 as multi-crop, but its code downloads this file.
 sela-v2-400ep-2x224:
   description: SeLa-v2, ResNet-50, 400 epochs, two views
   url: https://dl.fbaipublicfiles.com/deepcluster/selav2_400ep_2x224_pretrain.pth.tar
   settings: *swav
-  published: {method: SeLa-v2, epochs: 400, multicrop: false}
+  published: {method: SeLa-v2, epochs: 400, multicrop: false, misprinted: true}
 moco-v1-200ep:
   description: MoCo-v1, ResNet-50, 200 epochs
   url: https://dl.fbaipublicfiles.com/moco/moco_checkpoints/moco_v1_200ep/moco_v1_200ep_pretrain.pth.tar

@@ -18,6 +18,8 @@ from sslbench.evaluation.suites import Entry
 from sslbench.locations import data_root
 from sslbench.reporting.schema import Score
 
+_SINGLE_RUN = "With one fit or draw, intervals and tests leave out the variation between them."
+
 
 @dataclass(eq=False)
 class Job:
@@ -47,6 +49,7 @@ class Job:
             raise ValueError("An Outcome needs metrics, and a headline that names only those.")
         settings = self.benchmark.config.model_dump(mode="json") | outcome.settings
         incidental = {key: settings.pop(key, None) for key in self.benchmark.incidental}
+        is_single_run = 1 in (settings.get("fits"), settings.get("runs"))
         left_out = {key for key, value in outcome.settings.items() if value is None}
         return self._score(
             fingerprint=self.fingerprint,
@@ -54,7 +57,7 @@ class Job:
             metrics=outcome.metrics,
             headline=outcome.headline or list(outcome.metrics)[:1],
             conditions=conditions | incidental | outcome.conditions,
-            notes=outcome.notes,
+            notes=outcome.notes + ([_SINGLE_RUN] if is_single_run else []),
         )
 
     def unfinished(self, error: Exception) -> Score:

@@ -16,6 +16,7 @@ import torch
 
 from sslbench.encoders.cache import content_key, exclusive
 from sslbench.encoders.extraction import Extractor
+from sslbench.encoders.inference import exact_float32
 from sslbench.encoders.lockstep import first_then_others, on_all, on_first
 from sslbench.errors import UsageError
 from sslbench.evaluation.benchmark import Arrays, Context, ImageBenchmark
@@ -34,7 +35,8 @@ def score_arrays(
     job: Job, arrays: Arrays, device: torch.device, conditions: dict[str, Any]
 ) -> Score:
     context = Context(device, Resampler(job.fingerprint), job.dataset)
-    return job.finished(job.benchmark.score(arrays, context), conditions)
+    with exact_float32():
+        return job.finished(job.benchmark.score(arrays, context), conditions)
 
 
 @cache

@@ -59,7 +59,7 @@ def attach_published(table: Table) -> None:
                 row.cells[column] = cell
     table.published = sorted(rows.values(), key=lambda row: row.name.lower())
     for row in table.rows:
-        table.notes += _attach_to_release(row, rows)
+        table.notes += _attach_to_release(row, rows, paper["conditions"])
     table.notes.append(
         "Published scores are for ResNet-50, and are left out of tests, ranks and averages."
         if rows
@@ -93,21 +93,35 @@ def _objection(protocol: Protocol, paper: dict[str, object]) -> str | None:
     return None
 
 
-def _attach_to_release(row: Row, published: dict[_Model, Row]) -> list[str]:
+def _attach_to_release(row: Row, published: dict[_Model, Row], usual: dict[str, Any]) -> list[str]:
     """Give an official release its published values, and say whose they are."""
     measured = next(iter(row.results.values())).model
     release = RELEASES.get(measured.release or "")
     if release is None or (which := release.published) is None:
         return []
-    model = _Model(which.method, str(which.epochs), "yes" if which.multicrop else "no", False)
+    spelt = {True: "yes", False: "no"}
+    paper = _Model(
+        which.method, str(which.epochs), spelt[which.multicrop ^ which.misprinted], False
+    )
+    draft = paper._replace(multicrop=spelt[which.multicrop], is_draft=True)
     # The draft quotes the same releases as the paper, but its CARP models are other checkpoints.
-    models = [model] if which.method == "CARP" else [model, model._replace(is_draft=True)]
+    models = [paper] if which.method == "CARP" else [paper, draft]
+    expected = usual | release.settings
     twins: dict[str, None] = {}
+    altered: dict[str, None] = {}
     for twin in filter(None, map(published.get, models)):
         for column, cell in row.cells.items():
-            if column in twin.cells and cell.published is None:
+            if column not in twin.cells or cell.published is not None:
+                continue
+            own = column.protocol.scores[next(iter(row.results))].conditions
+            if changes := [key for key in usual if own.get(key, expected[key]) != expected[key]]:
+                altered |= dict.fromkeys(changes)
+            else:
                 cell.published = twin.cells[column].metric.value
                 cell.source = twin.cells[column].source
                 twins[twin.name] = None
     branch = f" (branch {measured.branch})" if measured.branch else ""
-    return [f"The gap of {row.name}{branch} is to {', else '.join(twins)}."] if twins else []
+    notes = [f"The gap of {row.name}{branch} is to {', else '.join(twins)}."] if twins else []
+    if altered:
+        notes.append(f"No gap where {row.name} ran with another {', '.join(altered)}.")
+    return notes

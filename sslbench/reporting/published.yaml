@@ -43,6 +43,13 @@ settings:
       min_area: 0.08
       flip: 0.5
 
+# A release gets a gap only if it ran with these, or with what its own entry puts in their place.
+conditions:
+  mean: [0.485, 0.456, 0.406]
+  std: [0.229, 0.224, 0.225]
+  input_size: null
+  precision: float32
+
 # Each is a footnote of the lines of published.csv that have the fields in `where`.
 notes:
   - where: {protocol: fewshot_linear}
@@ -57,5 +64,11 @@ notes:
     text: The paper takes the best of a grid of optimisers and rates; its code uses LARS at 1.0.
   - where: {protocol: linear, source: "Silva & Ramirez Rivera, earlier CARP draft, Table 1"}
     text: The draft trains its linear probe with SGD at a rate of 0.3, not with LARS.
+  - where: {protocol: linear}
+    text: Reference scripts report the best epoch, which is top1_best here; top1 is the last epoch.
+  - where: {protocol: semisup}
+    text: The draft gives CARP's learning rates; the other methods' scores may rest on their own.
+  - where: {protocol: kmeans, method: CARP}
+    text: The paper's k-means scores are of a separate two-view model, maybe not the released one.
   - where: {method: SeLa-v2, multicrop: "yes"}
     text: The paper marks this model as multi-crop, but its code downloads the two-view checkpoint.

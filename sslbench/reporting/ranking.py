@@ -81,6 +81,9 @@ def summarise(columns: list[Column], rows: list[Row]) -> list[str]:
     )
     if missing := [" on ".join(task) for task in left_out if task not in tasks]:
         note += f" Left out, as not all models have the same protocol: {', '.join(missing)}."
+    mixed = [task for task, own in tasks.items() if len({column.protocol for column in own}) > 1]
+    if listed := ", ".join(" on ".join(task) for task in mixed):
+        note += f" Counted as the mean of several settings or versions of the data: {listed}."
     return [note]
 
 

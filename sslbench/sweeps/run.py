@@ -19,6 +19,7 @@ from sslbench.settings import Overrides, flatten, merge, parse_overrides
 from sslbench.sweeps.grid import Evaluation, expand, read_sweep
 from sslbench.sweeps.launch import launch
 from sslbench.training.resolve import Run, resolve
+from sslbench.training.trainer import build_method
 
 
 def sweep(
@@ -107,13 +108,17 @@ class _Worker:
     def plan(self, grid: dict[str, dict[str, Any]]) -> tuple[dict[str, _Job], dict[str, str]]:
         """Check every run before the first one starts. Returns the jobs, and the refused runs."""
         device, open_data = distributed.start(self.device), cache(open_dataset)
+        resolve_here = partial(
+            resolve, open_data=open_data, device=device, processes=self.processes
+        )
         jobs: dict[str, _Job] = {}
         refused: dict[str, str] = {}
         trained_on: dict[str, None] = {}
         for name, asked in grid.items():
+            check = partial(resolve_here, out=self.runs / name)
             try:
-                run = resolve(asked, self.runs / name, False, open_data, device, self.processes)
-                jobs[name] = self._job(name, asked, run)
+                run = check(asked, resume=False)
+                jobs[name] = self._job(name, asked, run, check)
                 trained_on[run.config.data] = None
             except UsageError as error:
                 refused[name] = str(error)
@@ -126,7 +131,7 @@ class _Worker:
             jobs[weights] = partial(launch, words, self.processes)
         return jobs, refused
 
-    def _job(self, name: str, asked: dict[str, Any], run: Run) -> _Job:
+    def _job(self, name: str, asked: dict[str, Any], run: Run, check: Callable[..., Run]) -> _Job:
         result, checkpoint = self.results / f"{name}.json", run.folder.checkpoint
         evaluate = self._evaluate(
             str(checkpoint), [run.config.data], f"--name={name}", f"--out={result}"
@@ -152,6 +157,8 @@ class _Worker:
         else:
             # In full, since a resumed run would keep a setting that was merely left out.
             settings = merge(run.config.model_dump(mode="json"), asked)
+            run = check(settings, resume=True)
+            build_method(run.method, run.config, run.plan, run.config.init)
             train = ["train", "--resume", f"--out={run.folder.path}", f"--device={self.device}"]
             commands.insert(0, train + _set_flags(settings))
 

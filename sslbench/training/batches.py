@@ -43,9 +43,12 @@ class Plan:
             )
         parts = config.accumulation or _fewest_batches(total // processes, config.views, device)
         if total % (processes * parts) or total // parts < 2:
+            unit = processes * parts
+            nearest = unit * max(round(total / unit), math.ceil(2 / processes))
             raise UsageError(
                 f"batch_size ({total}) must split evenly over {processes} process(es) times "
-                f"accumulation ({parts}), into batches of two images or more. Change one of them."
+                f"accumulation ({parts}), into batches of two images or more. Change one of them, "
+                f"as in --set batch_size={nearest}."
             )
         return cls(images, total // (processes * parts), processes, parts, config.epochs)
 

@@ -79,7 +79,7 @@ class Loop:
                 if is_reading_due or saves:
                     self._read_terms()
                 if saves:
-                    self._save(ends_epoch)
+                    self._save(ends_epoch, is_urgent=bool(stop_signal))
                 if stop_signal and self.step < plan.steps:
                     raise Interrupted(
                         f"Stopped at step {self.step:,} of {plan.steps:,}, and saved in "
@@ -142,10 +142,12 @@ class Loop:
             "data_wait": tally.waiting_seconds / tally.seconds,
         }
 
-    def _save(self, ends_epoch: bool) -> None:
+    def _save(self, ends_epoch: bool, is_urgent: bool) -> None:
         self._refuse_broken_weights()
         if ends_epoch:
-            figures = {k: v if math.isfinite(v) else None for k, v in self._probe.measure().items()}
+            # A stop signal may soon be followed by a kill, so the probe is then left out.
+            measured = {} if is_urgent else self._probe.measure()
+            figures = {k: v if math.isfinite(v) else None for k, v in measured.items()}
             self._history.append(self._record() | figures | {"epoch": len(self._history) + 1})
             self._monitor.show_epoch(self._history, self._tally.mean_terms)
             self._tally = _Tally()
@@ -176,6 +178,7 @@ class Loop:
         if self._saved_step:
             kept = f"The last good checkpoint, of step {self._saved_step:,}, is kept"
         return RunError(
-            f"{symptom} by step {self.step:,}, so the run stopped. {kept}. Try a lower "
-            "optimizer.lr, more optimizer.warmup_epochs, or precision=fp32."
+            f"{symptom} by step {self.step:,}, so the run stopped. {kept}. Go on with --resume "
+            "--set precision=fp32, or start a new run with a lower optimizer.lr or more "
+            "optimizer.warmup_epochs."
         )

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from sslbench.devices import full_precision
 from sslbench.training.method import Position
 from sslbench.training.schedules import warmup_cosine
 
@@ -30,6 +31,12 @@ def mlp(
             nn.init.zeros_(linear.bias)
         layers.append(linear)
     return layers
+
+
+@full_precision
+def inner_products(embeddings: Tensor, prototypes: Tensor) -> Tensor:
+    """(..., K) from (..., D) and (K, D). A low temperature would magnify bf16's rounding."""
+    return embeddings @ prototypes.T
 
 
 class Network(nn.Module):
@@ -57,7 +64,7 @@ class Network(nn.Module):
 
     def scores(self, embeddings: Tensor) -> Tensor:
         """Inner products (..., K) of embeddings (..., D) with the normalised prototypes."""
-        return embeddings @ F.normalize(self.prototypes, dim=1).T
+        return inner_products(embeddings, F.normalize(self.prototypes, dim=1))
 
     def frozen_copy(self) -> Self:
         """A teacher: the same weights, with no gradient."""

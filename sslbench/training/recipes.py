@@ -67,12 +67,10 @@ def _parent(book: dict[str, Any], name: str) -> str | None:
 
 
 def _books(method: type[Method]) -> list[dict[str, Any]]:
-    """The shared recipes, then those beside the method's file or else its nearest base class's."""
-    for kind in method.__mro__[: method.__mro__.index(Method)]:
-        path = Path(inspect.getfile(kind)).with_suffix(".yaml")
-        if path.is_file():
-            return [*_read_book(_SHARED), *_read_book(path)]
-    return _read_book(_SHARED)
+    """The shared recipes, then those beside each base class's file, then the method's own."""
+    kinds = reversed(method.__mro__[: method.__mro__.index(Method)])
+    paths = dict.fromkeys(Path(inspect.getfile(kind)).with_suffix(".yaml") for kind in kinds)
+    return [book for path in (_SHARED, *paths) if path.is_file() for book in _read_book(path)]
 
 
 def _read_book(path: Path) -> list[dict[str, Any]]:

@@ -85,13 +85,17 @@ def resolve(
     config = validate(config_type(method), merge(defaults, given, identity))
 
     data_id = _data_id(split)
+    if saved and "model" not in saved:  # It ended before its first save, so nothing is at stake.
+        saved = None
     if saved:
-        _refuse_changes(folder, _experiment(validate(type(config), before)), _experiment(config))
+        # The precision may change, to get a run past an overflow.
+        earlier = _experiment(validate(type(config), before)) | {"precision": config.precision}
+        _refuse_changes(folder, earlier, _experiment(config))
         _refuse_other_conditions(folder, saved, data_id, data, processes)
     plan = Plan.of(config, len(split), device, processes)
     changed = _changes_to_recipe(config, defaults)
     config = config.model_copy(update={"accumulation": plan.accumulation})
-    if saved and "model" in saved:
+    if saved:
         return Run(method, config, plan, dataset, data_id, saved["group"], folder, saved)
     group = _group(config, changed, data_id, processes)
     return Run(method, config, plan, dataset, data_id, group, folder, None)
@@ -142,26 +146,29 @@ def _refuse_changes(folder: RunFolder, before: dict[str, Any], now: dict[str, An
     if changes:
         raise UsageError(
             f"Cannot resume {folder.path} with other settings: {'; '.join(changes)}. Drop the "
-            f"change, or start a new run from these weights with --init {folder.checkpoint}."
+            f"change, or {_starting_anew(folder)}."
         )
+
+
+def _starting_anew(folder: RunFolder) -> str:
+    weights = f" and --init {folder.checkpoint}" if folder.checkpoint.exists() else ""
+    return f"start a new run with another --out{weights}"
 
 
 def _refuse_other_conditions(
     folder: RunFolder, saved: dict[str, Any], data_id: str, data: str, processes: int
 ) -> None:
-    if "model" not in saved:
-        return
     if saved["data_id"] != data_id:
         raise UsageError(
             f"Cannot resume {folder.path}: the data in {data} is not what it was trained on "
             f"({saved['setup']['images']:,} images from {saved['config']['data']}). Restore that, "
-            f"or start a new run from these weights with --init {folder.checkpoint}."
+            f"with --skip-corrupt if it had that, or {_starting_anew(folder)}."
         )
     if (before := saved["setup"]["processes"]) != processes:
         raise UsageError(
             f"Cannot resume {folder.path} on {processes} process(es): it was trained on "
-            f"{before}, and each has state of its own. Launch {before}, or start a new run "
-            f"from these weights with --init {folder.checkpoint}."
+            f"{before}, and each has state of its own. Launch {before}, or "
+            f"{_starting_anew(folder)}."
         )
 
 

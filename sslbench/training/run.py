@@ -140,6 +140,8 @@ def _explaining_memory_errors(run: Run) -> Iterator[None]:
             parts = 2 * plan.accumulation
             total = plan.batch_size // 2 * parts * plan.processes
             advice = f"Halve that with --set batch_size={total} --set accumulation={parts}"
+        if run.folder.checkpoint.exists():
+            advice += f", in a new run with --init {run.folder.checkpoint}"
         raise RunError(
             f"Out of memory with {plan.batch_size} images at a time on a device. {advice}."
         ) from error

@@ -76,7 +76,7 @@ class Trainer:
         if device.type == "cuda":
             torch.backends.cudnn.benchmark = True
             if distributed.world_size() > 1:
-                nn.SyncBatchNorm.convert_sync_batchnorm(method)
+                synchronise_batch_norm(method)
         self.method = method.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
         if config.runtime.compile:
             for backbone in method.backbones().values():
@@ -88,6 +88,7 @@ class Trainer:
         self._weights: list[Tensor] = [w for w in method.parameters() if w.requires_grad]
         self._optimizer = build_optimizer(self._weights, config.optimizer)
         self._scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
+        self._term_names: set[str] = set()
         self._parallel = _parallel(method) if distributed.world_size() > 1 else None
 
     def before_training(self, batches: Iterable[Batch]) -> None:
@@ -106,11 +107,20 @@ class Trainer:
         with self._parallel.no_sync() if self._parallel and not is_last else nullcontext():
             with autocast(self.device, self.dtype):
                 terms = (self._parallel or self.method)(batch)
-            if not isinstance(terms, dict) or "loss" not in terms:
-                name = type(self.method).__name__
-                raise UsageError(f"{name}.forward must return a dict with an entry 'loss'.")
+            self._check(terms)
             self._scaler.scale(terms["loss"] / self.plan.accumulation).backward()
         return {name: term.detach().float() for name, term in terms.items()}
+
+    def _check(self, terms: Any) -> None:
+        start = f"{type(self.method).__name__}.forward must return"
+        if not isinstance(terms, dict) or "loss" not in terms:
+            raise UsageError(f"{start} a dict with an entry 'loss'.")
+        for name, term in terms.items():
+            if not isinstance(term, Tensor) or term.ndim:
+                raise UsageError(f"{start} scalar tensors, but '{name}' is not one.")
+        self._term_names = self._term_names or set(terms)
+        if odd := self._term_names ^ terms.keys():
+            raise UsageError(f"{start} '{min(odd)}' for every batch, or for none.")
 
     def update(self, position: Position) -> None:
         """Apply the accumulated gradient. ``position`` is that of the step's last batch."""
@@ -145,10 +155,12 @@ class Trainer:
             for name, buffer in self.method.named_buffers()
             if not torch.equal(buffer, distributed.broadcast(buffer.clone()))
         }
+        optimizer = self._optimizer.state_dict()
+        optimizer["state"] = {index: _on_cpu(state) for index, state in optimizer["state"].items()}
         return {
-            "model": {name: value.cpu() for name, value in self.method.state_dict().items()},
+            "model": _on_cpu(self.method.state_dict()),
             "process_buffers": distributed.gather_to_first(own),
-            "optimizer": self._optimizer.state_dict(),
+            "optimizer": optimizer,
             "scaler": self._scaler.state_dict(),
         }
 
@@ -159,6 +171,17 @@ class Trainer:
         self._optimizer.load_state_dict(state["optimizer"])
         if state["scaler"]:
             self._scaler.load_state_dict(state["scaler"])
+
+
+def synchronise_batch_norm(method: Method) -> None:
+    """With timm's converter, since torch's drops the activation inside timm's BatchNorm layers."""
+    from timm.layers.norm_act import convert_sync_batchnorm
+
+    convert_sync_batchnorm(method)
+
+
+def _on_cpu(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: v.cpu() if isinstance(v, Tensor) else v for name, v in values.items()}
 
 
 def _parallel(method: Method) -> DistributedDataParallel:

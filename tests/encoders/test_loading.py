@@ -106,6 +106,18 @@ def test_an_encoder_that_was_changed_loses_its_hash(shallow, saved):
     assert changed.name != encoder.model.name
 
 
+def test_an_option_or_a_hook_is_a_change_too(shallow, saved):
+    with_option, with_hook = (load_encoder(saved(shallow.state)) for _ in range(2))
+    with_option.network.conv1.padding_mode = "reflect"
+    with_hook.network.register_forward_hook(lambda *given: given[-1].sqrt())
+    assert [load_encoder(e).model.sha256 for e in (with_option, with_hook)] == [None, None]
+
+
+def test_modules_that_differ_only_in_an_option_get_two_names():
+    names = [load_encoder(nn.LeakyReLU(slope)).model.name for slope in (0.1, 0.1, 0.2)]
+    assert names[0] == names[1] != names[2]
+
+
 @pytest.fixture(scope="module")
 def runs(cli, tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs")

@@ -27,6 +27,23 @@ def test_published_rows_are_marked_and_stay_out_of_the_tests(result, score, by_m
     assert list(by_model()) == ["mine", "other"]
 
 
+def test_a_release_that_was_run_otherwise_gets_no_gap(result, score, by_model, words):
+    swavs = {"std": [0.228, 0.224, 0.225], "input_size": None}
+    result("as-released", score(57, **KNN, conditions=swavs), release="swav-800ep")
+    result("shrunk", score(57, **KNN, conditions=swavs | {"input_size": 64}), release="swav-800ep")
+    found = by_model("--published")
+    assert (found["as-released"]["gap"] is None, found["shrunk"]["gap"]) == (False, None)
+    assert "No gap where shrunk ran with another input_size." in words("--published")
+
+
+def test_selas_gap_belongs_to_the_file_that_the_paper_ran(result, score, by_model):
+    for release in ("sela-v2-400ep", "sela-v2-400ep-2x224"):
+        result(release, score(67, **KNN), release=release)
+    found = by_model("--published")
+    assert found["sela-v2-400ep"]["gap"] is None
+    assert found["sela-v2-400ep-2x224"]["gap"] == pytest.approx(67 - 66.8)
+
+
 def test_only_a_named_release_gets_a_gap(result, score, by_model, words):
     result("official", score(57, **KNN), release="obow-200ep", branch="student")
     result("obow-200ep", score(57, **KNN))

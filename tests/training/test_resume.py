@@ -150,6 +150,17 @@ def test_a_changed_setting_is_named(train):
         train("swav", resume=True)
 
 
+def test_the_precision_may_change(train):
+    train(set={"precision": "bf16", "views.size": 8}, max_steps=1)
+    assert train(set={"precision": "fp32"}, max_steps=2, resume=True)["step"] == 2
+
+
+def test_a_run_that_never_saved_may_change_its_settings(train):
+    train(max_steps=1)
+    CHECKPOINT.unlink()
+    assert train(set={"batch_size": 4}, max_steps=1, resume=True)["setup"]["batch_size"] == 4
+
+
 def test_moved_data_resumes_and_changed_data_does_not(train, images):
     train(max_steps=1)
     shutil.copy(images, "moved.npz")

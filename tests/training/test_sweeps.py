@@ -122,6 +122,13 @@ def test_a_failed_run_does_not_stop_the_others(cli, write, launched, monkeypatch
     assert list(results()) == ["works"]
 
 
+def test_a_dry_run_finds_what_only_building_the_network_shows(cli, write):
+    write(grid={"backbone.arch": ["resnet-narrow", "resnet5"]})
+    checked = cli("sweep", "study.yaml", "--dry-run")
+    assert (checked.exit_code, checked.stdout) == (1, "to do    arch=resnet-narrow\n")
+    assert "Did you mean 'resnet50'" in checked.stderr
+
+
 def test_a_command_runs_in_its_own_process_and_its_failure_is_reported(capfd):
     launch(["--version"], 1)
     with pytest.raises(RunError, match="`compare` failed"):

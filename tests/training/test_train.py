@@ -17,7 +17,7 @@ from sslbench.training.batches import BatchStream, Plan
 from sslbench.training.config import config_type
 from sslbench.training.monitor import collapse_symptom
 from sslbench.training.recipes import default_recipe, recipe_names, recipe_values
-from sslbench.training.trainer import Trainer, build_method
+from sslbench.training.trainer import Trainer, build_method, synchronise_batch_norm
 
 CPU, CUDA, META = map(torch.device, ("cpu", "cuda", "meta"))
 
@@ -140,6 +140,45 @@ def test_runs_share_a_group_if_only_their_seeds_differ(train):
     other = train(set={"optimizer.lr": 1}, max_steps=1)
     assert first["group"] == second["group"] != other["group"]
     assert not first["model"]["student.prototypes"].equal(second["model"]["student.prototypes"])
+
+
+def test_synchronised_batch_norm_keeps_timms_activations():
+    settings = {"backbone.arch": "timm:test_efficientnet", "batch_size": 8}
+    kind, config = recipe("simclr", "cpu", 36, settings)
+    method = build_method(kind, config, Plan.of(config, 36, CPU, 1)).eval()
+    images = torch.linspace(-9, 9, 3 * 32 * 32).view(1, 3, 32, 32)
+    before = method.student.backbone(images)
+    synchronise_batch_norm(method)
+    assert isinstance(method.student.backbone.bn1, torch.nn.SyncBatchNorm)
+    torch.testing.assert_close(method.eval().student.backbone(images), before, atol=0, rtol=1e-5)
+
+
+def test_a_subclass_lays_its_recipes_over_those_of_its_base():
+    Path("mine.py").write_text("from sslbench.methods.swav import SwAV\nclass Mine(SwAV): ...")
+    Path("mine.yaml").write_text("imagenet: {epochs: 7}")
+    _, config = recipe("mine.py:Mine", "imagenet", 10**6)
+    assert (config.epochs, config.optimizer.name) == (7, "larc")
+
+
+@pytest.mark.parametrize(
+    ("returned", "message"),
+    [
+        ("loss", "an entry 'loss'"),
+        ("{'loss': loss, 'weight': 0.5}", "'weight' is not one"),
+        ("{'loss': loss, str(batch.position.batch): loss}", "for every batch"),
+    ],
+)
+def test_a_methods_terms_are_checked(cli, words, returned, message):
+    Path("mine.py").write_text(
+        "from sslbench.methods.simclr import SimCLR\n"
+        "class Mine(SimCLR):\n"
+        "    def forward(self, batch):\n"
+        "        loss = super().forward(batch)['loss']\n"
+        f"        return {returned}\n"
+    )
+    refused = cli(*words("mine.py:Mine"))
+    assert refused.exit_code == 2
+    assert message in refused.stderr
 
 
 def test_collapse_needs_two_epochs_of_the_same_symptom():

@@ -1,0 +1,59 @@
+"""What released versions offered and stored. Add to these files, but never change them."""
+
+import inspect
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import sslbench
+from sslbench import Benchmark, Method, plugins
+from sslbench.cli.main import COMMANDS, main
+from sslbench.settings import setting_keys
+from sslbench.training.config import config_type
+
+HERE = Path(__file__).parent
+
+
+def offered_now():
+    offered = {"python": {}, "flags": {}, "settings": {}}
+    for name in sslbench.__all__:
+        member = getattr(sslbench, name)
+        is_function = inspect.isfunction(member)
+        offered["python"][name] = list(inspect.signature(member).parameters) if is_function else []
+    for name in COMMANDS:
+        options = main.get_command(None, name).params
+        offered["flags"][name] = [flag for o in options for flag in o.opts if flag.startswith("-")]
+    for name in plugins.registered("method"):
+        kind = plugins.load("method", name, Method)
+        offered["settings"][name] = list(setting_keys(kind.Config))
+    offered["settings"]["train"] = list(setting_keys(config_type(Method)))
+    for name in plugins.registered("benchmark"):
+        kind = plugins.load("benchmark", name, Benchmark)
+        offered["settings"][name] = list(setting_keys(kind.Config))
+    return offered
+
+
+def test_nothing_that_was_offered_is_gone():
+    offered = offered_now()
+    for kind, owners in json.loads((HERE / "offered.json").read_text()).items():
+        for owner, names in owners.items():
+            assert set(names.split()) <= set(offered[kind][owner]), (kind, owner)
+
+
+def test_a_kept_checkpoint_gives_the_features_that_it_gave():
+    encoder = sslbench.load_encoder(HERE / "run1")
+    features = encoder(torch.linspace(-2, 2, 3 * 16 * 16).view(1, 3, 16, 16))[0]
+    expected = json.loads((HERE / "run1/features.json").read_text())
+    assert features.tolist() == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_kept_run_resumes_and_its_config_starts_the_same_run():
+    shutil.copytree(HERE / "run1", "run")
+    resumed = torch.load(sslbench.train(out="run", resume=True, max_steps=3, device="cpu"))
+    again = sslbench.train(config=HERE / "run1/config.yaml", max_steps=3, out="new", device="cpu")
+    fresh = torch.load(again)
+    assert (resumed["step"], resumed["group"]) == (3, fresh["group"])
+    assert resumed["tally"]["terms"] == pytest.approx(fresh["tally"]["terms"], rel=1e-2)
