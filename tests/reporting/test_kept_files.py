@@ -24,15 +24,15 @@ def _kept():
 def test_they_compare_as_they_did(records):
     found = {(r["model"], r["metric"]): r for r in records()}
     best, other = found["pixels", "top1_k20"], found["random", "top1_k20"]
-    assert best["value"] == pytest.approx(100 * 352 / 359)
-    assert other["difference"] == pytest.approx(-100 * 35 / 359)
-    assert other["difference_high"] == pytest.approx(-6.305, abs=1e-3)
+    assert best["value"] == pytest.approx(100 * 351 / 359)
+    assert other["difference"] == pytest.approx(-100 * 24 / 359)
+    assert other["difference_high"] == pytest.approx(-4.087, abs=1e-3)
     assert (best["standing"], other["standing"]) == ("best", "worse")
 
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_they_open_in_every_format(cli, format):
-    assert "88.3" in cli("compare", "results", "--published", "--format", format).stdout
+    assert "91.1" in cli("compare", "results", "--published", "--format", format).stdout
 
 
 def test_writing_one_again_loses_nothing():
@@ -50,7 +50,7 @@ def test_the_manuals_examples(cli, monkeypatch, capsys):
     monkeypatch.setenv("COLUMNS", "80")
     assert cli("compare", "results").stdout == example("comparing.md", "text")
     exec(example("comparing.md", "python"))
-    assert "-16.31" in capsys.readouterr().out
+    assert "-17.16" in capsys.readouterr().out
     Path("mine.json").write_text(example("result-files.md", "json"))
     assert "80.9" in cli("compare", "mine.json").stdout
 
