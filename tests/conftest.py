@@ -30,6 +30,7 @@ def _isolated(tmp_path, tmp_path_factory, monkeypatch):
     """Each test runs in its own folder, with no datasets and an empty cache."""
     monkeypatch.setenv("SSLBENCH_DATA", str(tmp_path_factory.mktemp("data_root")))
     monkeypatch.setenv("SSLBENCH_CACHE", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.delenv("SSLBENCH_TEST_DATA", raising=False)  # Tests ask `real_data` for it.
     monkeypatch.chdir(tmp_path)
 
 

@@ -110,5 +110,5 @@ def test_links_lead_somewhere(path):
 
 def test_list_shows_every_name(cli):
     shown = cli("list").stdout
-    for name in ("deepcluster-v2", "re-implementation", "copy_detection", "dino_r50", "voc07"):
+    for name in ("deepcluster-v2", "re-implementation", "copy_detection", "dino-800ep", "voc07"):
         assert name in shown

@@ -39,7 +39,7 @@ def test_a_wrong_source_names_the_fix(source, message):
         ({"set": ["mean=123,116,103"]}, "encoder.mean"),
         ({"set": ["std=0,1,1"]}, "encoder.std"),
         ({"set": ["padding=same", "stem_padding=2"]}, "Drop encoder.stem_padding"),
-        ({"set": ["arch=resnet-narrow"]}, "its architecture does not: layer1.0.bn3"),
+        ({"set": ["arch=resnet-narrow"]}, "holds no resnet-narrow.*Check encoder.arch"),
         ({"branch": "teacher"}, "one backbone: drop --branch"),
     ],
 )

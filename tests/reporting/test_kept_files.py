@@ -32,7 +32,8 @@ def test_they_compare_as_they_did(records):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_they_open_in_every_format(cli, format):
-    assert "91.1" in cli("compare", "results", "--published", "--format", format).stdout
+    shown = cli("compare", "results", "--published", "--format", format).stdout
+    assert ("91.08" if format in ("csv", "json") else "91.1") in shown
 
 
 def test_writing_one_again_loses_nothing():

@@ -137,7 +137,7 @@ def test_each_epoch_is_logged_to_a_file_and_to_tensorboard(train):
 
 def test_runs_share_a_group_if_only_their_seeds_differ(train):
     first, second = (train(seed=seed, max_steps=1, out=str(seed)) for seed in (0, 1))
-    other = train(set={"optimizer.lr": 1}, max_steps=1)
+    other = train(set={"optimizer.lr": 0.1}, max_steps=1)
     assert first["group"] == second["group"] != other["group"]
     assert not first["model"]["student.prototypes"].equal(second["model"]["student.prototypes"])
 
