@@ -157,6 +157,7 @@ def _parse_yaml(text: str, origin: str) -> Any:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UsageError(f"{origin}{line}: not valid YAML: {error.problem}.") from error
+        hint = " Replace its tabs and no-break spaces." if re.search("[\t\xa0]", text) else ""
+        raise UsageError(f"{origin}{line}: not valid YAML: {error.problem}.{hint}") from error
     except yaml.YAMLError as error:
         raise UsageError(f"{origin}: not valid YAML: {error}") from error

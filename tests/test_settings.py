@@ -30,6 +30,7 @@ def test_files_from_any_editor_read_alike(encoding, newline):
     [
         (b"inner.rate: 1\ninner.rate: 2\n", "line 2.*given twice"),
         (b"inner:\n\trate: 1\n", "line 2: not valid YAML"),
+        ("inner:\xa0\n  rate: 1\n".encode(), "no-break spaces"),
         (b"inner.rate: 0,5\n", "Bad value '0,5' for 'inner.rate'"),
         (b"Inner.Rate: 1\n", "Did you mean 'inner.rate'"),
         (b"# caf\xe9\ninner.rate: 1\n", "line 1: not UTF-8"),
