@@ -46,12 +46,13 @@ class Monitor:
                 self._board.close()
 
     def show_step(self, step: int, terms: dict[str, float], images_per_second: float) -> None:
-        status = f"{_terms(terms)}, {images_per_second:,.0f} images/s"
+        status = f"{_terms(terms)}, {images_per_second:,.1f} images/s"
         self._bar.update(self._task, completed=step, description=status)
         # A log file gets no bar, so it gets a line now and then.
         if self._bar.disable and time.monotonic() - self._last_line > 6 * _SECONDS_BETWEEN_LINES:
-            left = timedelta(seconds=round(self._bar.tasks[0].time_remaining or 0))
-            self._line(f"Step {step:,}/{self._plan.steps:,}: {status}, {left} left")
+            seconds = self._bar.tasks[0].time_remaining
+            left = f", {timedelta(seconds=round(seconds))} left" if seconds else ""
+            self._line(f"Step {step:,}/{self._plan.steps:,}: {status}{left}")
 
     def show_epoch(self, history: list[Record], terms: dict[str, float]) -> None:
         record, epoch = history[-1], len(history)
