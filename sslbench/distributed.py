@@ -66,6 +66,12 @@ def rank() -> int:
     return dist.get_rank() if world_size() > 1 else 0
 
 
+def cores_per_process() -> int:
+    """This process's share of the machine's cores, rounded down."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
 def barrier() -> None:
     all_sum(torch.zeros(1))
 

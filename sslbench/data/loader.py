@@ -5,7 +5,6 @@ resized in uint8, by worker processes. Colour and blur always run on the device.
 """
 
 import math
-import os
 import signal
 import time
 from collections.abc import Generator, Iterable, Iterator
@@ -26,6 +25,7 @@ from sslbench.data.dataset import ArrayImages, Images
 from sslbench.data.photometric import PHOTOMETRIC_DRAWS, augment, normalize
 from sslbench.data.views import ViewGroup, ViewSettings, uniform_draws
 from sslbench.devices import send
+from sslbench.distributed import cores_per_process
 from sslbench.errors import UsageError
 
 SMALL_SIDE = 64
@@ -177,9 +177,7 @@ def _shrink_into_memory(images: Images, settings: ViewSettings) -> list[Image.Im
 
 
 def spare_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    processes = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    return min(max((cores or 1) // processes - 1, 1), _MOST_WORKERS)
+    return min(max(cores_per_process() - 1, 1), _MOST_WORKERS)
 
 
 def ignore_stop_signals(_: int) -> None:

@@ -1,6 +1,5 @@
 """Features for requests: from the cache, or extracted by all processes and then cached."""
 
-import os
 import shutil
 import weakref
 from collections.abc import Iterator, Sequence
@@ -155,6 +154,5 @@ def _append(files: list[FeatureFile], parts: list[dict[int, Features]]) -> None:
 
 def _worker_count(on_cpu: bool) -> int:
     """Processes that decode. On a CPU they would take cores from the network, so they are few."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    share = (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    share = distributed.cores_per_process()
     return min(_MOST_WORKERS, share // 4 if on_cpu else share)

@@ -1,6 +1,3 @@
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -24,20 +21,14 @@ except sslbench.UsageError as error:
 """
 
 
-def test_two_processes_share_an_odd_number_of_images_and_score_as_one(photos, toy, recorded):
+def test_two_processes_share_an_odd_number_of_images_and_score_as_one(
+    photos, toy, recorded, torchrun
+):
     photos("own", train=17, test=3)  # 51 images make three chunks, and 9 leave one process idle.
     (photos("broken", train=9, test=1) / "train/class2/8.png").write_text("no image")
     torch.save(toy(), "toy.pt")
     Path("two.py").write_text(SCRIPT)
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-    done = subprocess.run(
-        [*torchrun, "--local-addr=127.0.0.1", "--nproc-per-node=2", "two.py"],
-        env=os.environ | {"SSLBENCH_CACHE": "cache of two", "OMP_NUM_THREADS": "1"},
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
-    assert done.returncode == 0, done.stderr
+    torchrun(Path.cwd(), "two.py")
 
     one, two = recorded(*evaluate(toy(), data="own", device="cpu")), recorded("two.json")
     assert one.keys() == two.keys()
