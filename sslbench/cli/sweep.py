@@ -13,6 +13,7 @@ from sslbench.cli import options
 @options.overrides
 @click.option("--out", metavar="DIR", help="For the result files. Default: results/FILE.")
 @click.option("--runs", metavar="DIR", help="For the runs' folders. Default: runs/FILE.")
+@click.option("--jobs", default=1, help="How many runs go side by side. Default: 1.")
 @click.option("--processes", default=1, help="How many share each run, one per GPU. Default: 1.")
 @click.option("--dry-run", is_flag=True, help="Check every run, and print what is left to do.")
 @options.device

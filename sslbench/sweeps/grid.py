@@ -3,9 +3,11 @@
 import math
 import re
 from collections import Counter
+from dataclasses import dataclass
 from itertools import product
+from operator import itemgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from sslbench.errors import UsageError
 from sslbench.settings import Settings, flatten, merge, read_yaml, validate
@@ -25,7 +27,7 @@ class Evaluation(Settings):
 
 
 class SweepFile(Settings):
-    """Each case is run at each point of the grid, with both laid over ``train``."""
+    """Each case is run at each point of the grid, and of its own, laid over ``train``."""
 
     train: dict[str, Any] = {}  # noqa: RUF012
     cases: dict[str, dict[str, Any]] = {}  # noqa: RUF012
@@ -45,31 +47,53 @@ def expand(sweep: SweepFile, overrides: dict[str, Any]) -> dict[str, dict[str, A
     """The settings of each run, by its name. ``overrides`` apply to all of them."""
     if not (sweep.train or sweep.cases or sweep.grid):
         return {}
-    axes = flatten(sweep.grid)
-    for key, values in axes.items():
-        if not (isinstance(values, list) and values):
-            raise UsageError(f"The grid needs a list of values for '{key}', as in {key}: [1, 2].")
-        if any(_sets(layer, key) for layer in (overrides, *sweep.cases.values())):
-            raise UsageError(f"The grid varies '{key}', so a case or --set cannot also set it.")
-    cases = sweep.cases or {"": {}}
-    if (count := len(cases) * math.prod(map(len, axes.values()))) > _MOST_RUNS:
+    cases = {
+        name: _Case.of(values, sweep.grid, overrides)
+        for name, values in (sweep.cases or {"": {}}).items()
+    }
+    if (count := sum(math.prod(map(len, c.axes.values())) for c in cases.values())) > _MOST_RUNS:
         raise UsageError(f"The sweep has {count:,} runs. Split it into files of {_MOST_RUNS:,}.")
 
     runs = []
+    for name, case in cases.items():
+        for values in product(*case.axes.values()):
+            point = dict(zip(case.axes, values, strict=True))
+            layers = map(with_method_group, (sweep.train, case.settings, point, overrides))
+            turn = case.axes["seed"].index(point["seed"]) if "seed" in point else 0
+            runs.append((turn, _name(name, point), merge(*layers)))
     # Seeds vary slowest, so that a sweep that is cut short has one run of everything.
-    points = [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
-    for seed in axes.get("seed", [None]):
-        for case, point in product(cases, points):
-            if "seed" not in point or point["seed"] == seed:
-                layers = map(with_method_group, (sweep.train, cases[case], point, overrides))
-                runs.append((_name(case, point), merge(*layers)))
-    [(commonest, uses)] = Counter(name.lower() for name, _ in runs).most_common(1)
+    runs.sort(key=itemgetter(0))
+    [(commonest, uses)] = Counter(name.lower() for _, name, _ in runs).most_common(1)
     if uses > 1:
         raise UsageError(
             f"Several runs would be called '{commonest}'. Remove the repeated value, or write "
             "them as cases, each with a name."
         )
-    return dict(runs)
+    return {name: settings for _, name, settings in runs}
+
+
+@dataclass(frozen=True)
+class _Case:
+    settings: dict[str, Any]
+    axes: dict[str, list[Any]]
+    """Those of the case's own ``grid``, then the file's."""
+
+    @classmethod
+    def of(cls, values: dict[str, Any], grid: dict[str, Any], overrides: dict[str, Any]) -> Self:
+        settings = dict(values)
+        own = settings.pop("grid", {})
+        if not isinstance(own, dict):
+            raise UsageError("A case's grid needs settings, as in grid: {epochs: [1, 2]}.")
+        for key in flatten(grid):
+            if _sets(own, key):
+                raise UsageError(f"The grid varies '{key}', so a case's grid cannot also vary it.")
+        axes = flatten(own) | flatten(grid)
+        for key, options in axes.items():
+            if not (isinstance(options, list) and options):
+                raise UsageError(f"The grid needs a list of values for '{key}', as in [1, 2].")
+            if _sets(overrides, key) or _sets(settings, key):
+                raise UsageError(f"The grid varies '{key}', so a case or --set cannot also set it.")
+        return cls(settings, axes)
 
 
 def _sets(layer: dict[str, Any], key: str) -> bool:

@@ -1,29 +1,59 @@
-"""Running one sslbench command in processes of its own, so that a crash ends nothing else."""
+"""Running sslbench commands in processes of their own, so that a crash ends nothing else."""
 
+import os
 import signal
 import subprocess
 import sys
+import threading
+from collections.abc import Iterable
 from contextlib import suppress
 
+from sslbench.console import notice
 from sslbench.errors import Interrupted, RunError
+from sslbench.sweeps.shares import Share
 from sslbench.training.stopping import StopRequest
 
 _POLL_SECONDS = 0.2
 
 
-def launch(words: list[str], processes: int) -> None:
-    """Wait for the command, whose messages go to stderr. A stop signal is passed on to it."""
-    launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={processes}"]
-    command = [sys.executable, *(launcher if processes > 1 else []), "-m", "sslbench", *words]
-    with StopRequest() as request, subprocess.Popen(command, stdout=subprocess.DEVNULL) as child:
+def launch(words: list[str], share: Share, request: StopRequest, label: str | None = None) -> None:
+    """Wait for the command, and pass a stop signal on to it.
+
+    Its messages go to stderr, each line after ``label`` if there is one.
+    """
+    raise_if_stopped(request)
+    launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={share.processes}"]
+    command = [sys.executable, *(launcher if share.processes > 1 else []), "-m", "sslbench", *words]
+    with subprocess.Popen(
+        command,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE if label else None,
+        env=os.environ | share.variables,
+        errors="replace",
+    ) as child:
+        if share.cores:
+            with suppress(ProcessLookupError):
+                os.sched_setaffinity(child.pid, share.cores)
+        relay = threading.Thread(target=_relay, args=(child.stderr or (), label))
+        relay.start()
         while child.poll() is None and not request.signal_number:
             with suppress(subprocess.TimeoutExpired):
                 child.wait(_POLL_SECONDS)
         if request.signal_number:
             child.send_signal(signal.SIGTERM)
-    if request.signal_number:
-        raise Interrupted("Stopped. Run the sweep again to go on.", request.signal_number)
+        relay.join()
+    raise_if_stopped(request)
     if child.returncode < 0:
         raise RunError(f"`{words[0]}` was killed by {signal.Signals(-child.returncode).name}.")
     if child.returncode:
         raise RunError(f"`{words[0]}` failed with the message above.")
+
+
+def raise_if_stopped(request: StopRequest) -> None:
+    if request.signal_number:
+        raise Interrupted("Stopped. Run the sweep again to go on.", request.signal_number)
+
+
+def _relay(lines: Iterable[str], label: str | None) -> None:
+    for line in lines:
+        notice(f"{label}: {line.rstrip()}")

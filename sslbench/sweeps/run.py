@@ -3,9 +3,11 @@
 import json
 import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any
 
 from sslbench import distributed
@@ -17,8 +19,10 @@ from sslbench.files import read_text, write_text
 from sslbench.reporting.store import read_result
 from sslbench.settings import Overrides, flatten, merge, parse_overrides
 from sslbench.sweeps.grid import Evaluation, expand, read_sweep
-from sslbench.sweeps.launch import launch
+from sslbench.sweeps.launch import launch, raise_if_stopped
+from sslbench.sweeps.shares import Share, divide_machine
 from sslbench.training.resolve import Run, resolve
+from sslbench.training.stopping import StopRequest
 from sslbench.training.trainer import build_method
 
 
@@ -29,6 +33,7 @@ def sweep(
     set: Overrides | None = None,
     out: str | Path | None = None,
     runs: str | Path | None = None,
+    jobs: int = 1,
     processes: int = 1,
     dry_run: bool = False,
     device: str = "auto",
@@ -40,6 +45,7 @@ def sweep(
         set: training settings to lay over every run's.
         out: the folder for result files; by default ``results/`` and the file's stem.
         runs: the folder for the runs' own; by default ``runs/`` and the file's stem.
+        jobs: how many runs go side by side, each on its own cores and GPUs.
         processes: how many share each run, one per GPU.
         dry_run: check every run, and print what is left to do.
 
@@ -47,8 +53,9 @@ def sweep(
         UsageError: the file is wrong, or none of its runs can start.
         RunError: some runs failed. All the others were finished first.
     """
-    if "RANK" in os.environ or processes < 1:
-        raise UsageError("A sweep starts its own processes. Give it --processes N, of 1 or more.")
+    if "RANK" in os.environ or min(jobs, processes) < 1:
+        raise UsageError("A sweep starts its own processes. Give --jobs or --processes, from 1 up.")
+    shares = divide_machine(jobs, processes, device)
     path = Path(file).expanduser()
     content = read_sweep(path)
     evaluation = content.evaluate
@@ -60,7 +67,7 @@ def sweep(
     if not (grid or evaluation.weights):
         raise UsageError(f"{path} asks for nothing. Give it a grid, cases or evaluate.weights.")
     resolve_suite(evaluation.suite, merge(evaluation.set))
-    worker = _Worker(
+    planner = _Planner(
         Path(out or Path("results", path.stem)).expanduser(),
         Path(runs or Path("runs", path.stem)).expanduser(),
         evaluation,
@@ -68,50 +75,71 @@ def sweep(
         device,
     )
 
-    jobs, failures = worker.plan(grid)
+    planned, failures = planner.plan(grid)
     if dry_run:
-        for name, job in jobs.items():
+        for name, job in planned.items():
             print(printable(f"{'to do' if job else 'finished':<9}{name}"))
     else:
-        failures |= _run_all(jobs)
+        failures |= _run_all(planned, shares)
     if failures:
         listed = "".join(f"\n  {name}: {reason}" for name, reason in failures.items())
         raise RunError(f"{len(failures)} of the sweep's runs failed:{listed}")
-    return worker.results
-
-
-_Job = Callable[[], None] | None
-"""What is left to do for one model; None if it is finished."""
-
-
-def _run_all(jobs: dict[str, _Job]) -> dict[str, str]:
-    """The reason for each failure."""
-    failures = {}
-    for number, (name, job) in enumerate(jobs.items(), 1):
-        notice(f"[{number}/{len(jobs)}] {name}{'' if job else ' is finished'}")
-        try:
-            if job:
-                job()
-        except RunError as error:
-            failures[name] = str(error)
-    return failures
+    return planner.results
 
 
 @dataclass(frozen=True)
-class _Worker:
+class _Job:
+    """What is left to do for one model. The ``receipt`` records its last command's success."""
+
+    commands: list[list[str]]
+    receipt: Path | None = None
+
+
+def _run_all(jobs: dict[str, _Job | None], shares: list[Share]) -> dict[str, str]:
+    """The reason for each failure."""
+    free: SimpleQueue[Share] = SimpleQueue()
+    for share in shares:
+        free.put(share)
+
+    def failure_of(number: int, name: str, job: _Job | None) -> str | None:
+        raise_if_stopped(request)
+        notice(f"[{number}/{len(jobs)}] {name}{'' if job else ' is finished'}")
+        if job is None:
+            return None
+        share = free.get()
+        try:
+            for words in job.commands:
+                launch(words, share, request, label=name if len(shares) > 1 else None)
+            if job.receipt:
+                write_text(job.receipt, str(job.commands[-1]))
+        except RunError as error:
+            return str(error)
+        finally:
+            free.put(share)
+        return None
+
+    with StopRequest() as request, ThreadPoolExecutor(len(shares)) as pool:
+        reasons = pool.map(failure_of, range(1, len(jobs) + 1), jobs, jobs.values())
+        return {name: reason for name, reason in zip(jobs, reasons, strict=True) if reason}
+
+
+@dataclass(frozen=True)
+class _Planner:
     results: Path
     runs: Path
     evaluation: Evaluation
     processes: int
     device: str
 
-    def plan(self, grid: dict[str, dict[str, Any]]) -> tuple[dict[str, _Job], dict[str, str]]:
-        """Check every run before the first one starts. Returns the jobs, and the refused runs."""
+    def plan(
+        self, grid: dict[str, dict[str, Any]]
+    ) -> tuple[dict[str, _Job | None], dict[str, str]]:
+        """Check every run first. Returns the jobs, None where finished, and the refused runs."""
         device, open_data = distributed.start(self.device), cache(open_dataset)
         resolve_here = partial(
             resolve, open_data=open_data, device=device, processes=self.processes
         )
-        jobs: dict[str, _Job] = {}
+        jobs: dict[str, _Job | None] = {}
         refused: dict[str, str] = {}
         trained_on: dict[str, None] = {}
         for name, asked in grid.items():
@@ -128,10 +156,10 @@ class _Worker:
             warn(f"{name} cannot run. {reason}")
         for weights in self.evaluation.weights:
             words = self._evaluate(weights, list(trained_on), f"--out={self.results}")
-            jobs[weights] = partial(launch, words, self.processes)
+            jobs[weights] = _Job([words])
         return jobs, refused
 
-    def _job(self, name: str, asked: dict[str, Any], run: Run, check: Callable[..., Run]) -> _Job:
+    def _job(self, name: str, asked: dict[str, Any], run: Run, check: Callable[..., Run]) -> _Job | None:
         result, checkpoint = self.results / f"{name}.json", run.folder.checkpoint
         evaluate = self._evaluate(
             str(checkpoint), [run.config.data], f"--name={name}", f"--out={result}"
@@ -161,13 +189,7 @@ class _Worker:
             build_method(run.method, run.config, run.plan, run.config.init)
             train = ["train", "--resume", f"--out={run.folder.path}", f"--device={self.device}"]
             commands.insert(0, train + _set_flags(settings))
-
-        def job() -> None:
-            for words in commands:
-                launch(words, self.processes)
-            write_text(receipt, str(evaluate))
-
-        return job
+        return _Job(commands, receipt)
 
     def _evaluate(self, weights: str, default_data: list[str], *flags: str) -> list[str]:
         data = default_data if self.evaluation.data is None else self.evaluation.data
