@@ -1,5 +1,7 @@
 """The choice between torch and faiss, and how rows of features reach either."""
 
+from functools import cache
+from importlib.metadata import distributions
 from importlib.util import find_spec
 from typing import Annotated, Any, Literal
 
@@ -8,6 +10,8 @@ import torch
 from numpy.typing import NDArray
 from pydantic import AfterValidator
 from torch import Tensor
+
+from sslbench.console import notice
 
 
 def _installed(engine: str) -> str:
@@ -23,9 +27,21 @@ Rows = Tensor | NDArray[Any]
 
 def pick_engine(engine: Engine, device: torch.device) -> Literal["torch", "faiss"]:
     """``auto`` is faiss where it sees a GPU. On a CPU, torch's matrix products are faster."""
-    if engine == "auto":
-        return "faiss" if faiss_has_gpu(device) else "torch"
-    return engine
+    if engine != "auto":
+        return engine
+    if faiss_has_gpu(device):
+        return "faiss"
+    _mention_idle_gpu_extra(device.type)
+    return "torch"
+
+
+@cache
+def _mention_idle_gpu_extra(device_type: str) -> None:
+    if any(distributions(name="faiss-gpu")):
+        notice(
+            f"faiss-gpu is installed but has no GPU to use, so torch searches and clusters on "
+            f"the {device_type} device."
+        )
 
 
 def faiss_has_gpu(device: torch.device) -> bool:

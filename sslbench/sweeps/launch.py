@@ -22,7 +22,12 @@ def launch(words: list[str], share: Share, request: StopRequest, label: str | No
     Its messages go to stderr, each line after ``label`` if there is one.
     """
     raise_if_stopped(request)
-    launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={share.processes}"]
+    launcher = [
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        f"--nproc-per-node={share.processes}",
+    ]
     command = [sys.executable, *(launcher if share.processes > 1 else []), "-m", "sslbench", *words]
     with subprocess.Popen(
         command,

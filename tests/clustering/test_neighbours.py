@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics.pairwise import cosine_similarity
 
-from sslbench.clustering import neighbours
+from sslbench.clustering import engines, neighbours
 from sslbench.clustering.neighbours import nearest_neighbours, weighted_vote
 
 
@@ -38,3 +38,12 @@ def test_votes_keep_their_ratios_at_any_temperature():
     votes = weighted_vote(similarities, labels, 3, 0.1)[0]
     assert votes[0] / votes[2] == pytest.approx((np.exp(8) + np.exp(7)) / np.exp(9), rel=1e-5)
     assert weighted_vote(similarities, labels, 3, 1e-4).tolist() == [[0, 0, 1]]
+
+
+@pytest.mark.parametrize(("package", "notices"), [("faiss_gpu", 1), ("faiss_cpu", 0)])
+def test_the_gpu_extra_says_once_that_it_is_idle(package, notices, tmp_path, monkeypatch, capsys):
+    (tmp_path / f"{package}-1.0.dist-info").mkdir()
+    monkeypatch.setattr("sys.path", [str(tmp_path)])
+    engines._mention_idle_gpu_extra.cache_clear()
+    assert [engines.pick_engine("auto", torch.device("cpu")) for _ in range(2)] == ["torch"] * 2
+    assert capsys.readouterr().err.count("has no GPU to use") == notices

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import threading
 from pathlib import Path
@@ -11,11 +12,15 @@ import yaml
 from sslbench import RunError, UsageError
 from sslbench.errors import Interrupted
 from sslbench.sweeps import run as sweep_run
+from sslbench.sweeps import shares
 from sslbench.sweeps.grid import SweepFile, expand, read_sweep
 from sslbench.sweeps.launch import launch
+from sslbench.sweeps.plan import Job
+from sslbench.sweeps.shares import Share, divide_machine
+from sslbench.training.stopping import StopRequest
 from sslbench.training.trainer import Trainer
 
-SHIPPED = sorted((Path(__file__).parents[2] / "sweeps").glob("*.yaml"))
+SHIPPED = sorted((Path(__file__).parents[2] / "sweeps").glob("carp-*.yaml"))
 
 
 @pytest.fixture
@@ -23,7 +28,7 @@ def launched(monkeypatch, cli):
     """Runs a sweep's commands in this process, and lists their verbs."""
     verbs = []
 
-    def run_here(words, processes):
+    def run_here(words, share, request, label):
         verbs.append(words[0])
         if (done := cli(*words)).exit_code:
             raise RunError(done.stderr)
@@ -59,6 +64,31 @@ def test_runs_are_named_by_what_varies_and_seeds_vary_slowest():
         "optimizer": {"lr": 0.5},
         **{"epochs": 2, "seed": 1, "batch_size": 4},
     }
+
+
+def test_a_case_may_have_a_grid_of_its_own():
+    sweep = SweepFile(
+        cases={"a": {"grid": {"method.block_size": [2, 4]}}, "b": {"epochs": 2}},
+        grid={"seed": [5, 1]},
+    )
+    runs = expand(sweep, {})
+    names = ["a-block_size=2", "a-block_size=4", "b"]
+    assert list(runs) == [f"{name}-seed{seed}" for seed in (5, 1) for name in names]
+    assert runs["a-block_size=4-seed1"] == {"method": {"block_size": 4}, "seed": 1}
+
+
+@pytest.mark.parametrize(
+    ("case", "message"),
+    [
+        ({"grid": [1, 2]}, "needs settings"),
+        ({"grid": {"epochs": 1}}, "needs a list"),
+        ({"grid": {"seed": [3]}}, "cannot also vary"),
+        ({"epochs": 1, "grid": {"epochs": [3]}}, "cannot also set"),
+    ],
+)
+def test_a_cases_bad_grid_is_refused(case, message):
+    with pytest.raises(UsageError, match=message):
+        expand(SweepFile(cases={"a": case}, grid={"seed": [0, 1]}), {})
 
 
 @pytest.mark.parametrize(
@@ -129,15 +159,67 @@ def test_a_dry_run_finds_what_only_building_the_network_shows(cli, write):
     assert "Did you mean 'resnet50'" in checked.stderr
 
 
+def test_random_is_the_first_runs_network_and_outlives_its_checkpoint(cli, write, launched):
+    evaluate = {"suite": "knn", "weights": ["random"]}
+    write(grid={"backbone.arch": ["resnet18"]}, evaluate=evaluate)
+    assert cli("sweep", "study.yaml").exit_code == 0
+    assert results()["random"]["model"]["arch"] == "resnet18"
+    Path("runs/study/arch=resnet18/checkpoint.pth").unlink()
+    assert cli("sweep", "study.yaml", "--dry-run").stdout.count("finished") == 2
+    Path("results/study/random.json").unlink()
+    assert "Write random:resnet18" in cli("sweep", "study.yaml").stderr
+
+
+def test_without_runs_random_is_the_first_network_listed(cli, write, launched, images):
+    weights = ["random", "pixels", "random:resnet18"]
+    write(train={}, evaluate={"suite": "knn", "weights": weights, "data": str(images)})
+    assert cli("sweep", "study.yaml", "--device=cpu").exit_code == 0
+    assert results()["random"]["model"]["arch"] == "resnet18"
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """Eight cores and four GPUs, of which one is hidden."""
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(4, 12)), raising=False)
+    monkeypatch.setattr(shares, "_visible_gpus", lambda: ["0", "2", "3"])
+
+
+def test_jobs_get_their_own_cores_and_gpus(machine):
+    assert divide_machine(3, 1, "auto") == [
+        Share(1, cores, {"OMP_NUM_THREADS": "2", "CUDA_VISIBLE_DEVICES": gpu})
+        for cores, gpu in [((4, 5), "0"), ((6, 7), "2"), ((8, 9), "3")]
+    ]
+    assert divide_machine(2, 2, "cuda:1")[1] == Share(2, (8, 9, 10, 11), {"OMP_NUM_THREADS": "2"})
+    with pytest.raises(UsageError, match="needs 4 GPUs, and torch sees 3"):
+        divide_machine(2, 2, "auto")
+    with pytest.raises(UsageError, match="at most 8"):
+        divide_machine(9, 1, "cpu")
+
+
+def test_jobs_run_side_by_side_and_never_on_one_share(cli, write, machine, monkeypatch):
+    both, used = threading.Barrier(2, timeout=20), []
+
+    def meet(words, share, request, label):
+        both.wait()
+        used.append((label, share.cores[0]))
+
+    monkeypatch.setattr(sweep_run, "launch", meet)
+    write(grid={"seed": [0, 1]})
+    assert cli("sweep", "study.yaml", "--jobs=2", "--device=cpu").exit_code == 0
+    labels, cores = zip(*set(used), strict=True)
+    assert (sorted(labels), sorted(cores)) == (["seed0", "seed1"], [4, 8])
+
+
 def test_a_command_runs_in_its_own_process_and_its_failure_is_reported(capfd):
-    launch(["--version"], 1)
+    launch(["--version"], Share(), StopRequest())
     with pytest.raises(RunError, match="`compare` failed"):
-        launch(["compare", "absent.json"], 1)
-    assert "absent.json" in capfd.readouterr().err
+        launch(["compare", "absent.json"], Share(), StopRequest(), label="first")
+    assert re.search("^first: .*absent.json", capfd.readouterr().err, re.M)
 
 
-def test_a_stop_signal_is_passed_on():
+def test_a_stop_signal_is_passed_on_and_no_other_run_starts():
     os.mkfifo("never.json")
+    waits_forever = Job((["train", "--config=never.json"],))
     threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGTERM)).start()
     with pytest.raises(Interrupted, match="Run the sweep again"):
-        launch(["train", "--config=never.json"], 1)
+        sweep_run._run_all({"first": waits_forever, "second": waits_forever}, [Share()])

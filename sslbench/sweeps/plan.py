@@ -1,0 +1,136 @@
+"""What is left to do of a sweep, as commands."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from sslbench import distributed
+from sslbench.console import warn
+from sslbench.data.sources import open_dataset
+from sslbench.encoders.architectures import RANDOM
+from sslbench.encoders.baselines import PIXELS
+from sslbench.errors import UsageError
+from sslbench.files import read_text
+from sslbench.reporting.store import read_result
+from sslbench.settings import flatten, merge
+from sslbench.sweeps.grid import Evaluation
+from sslbench.training.resolve import Run, resolve
+from sslbench.training.trainer import build_method
+
+
+@dataclass(frozen=True)
+class Job:
+    """What is left to do for one model. With no commands, it is finished.
+
+    Attributes:
+        receipt: where to record that the last command succeeded.
+        after: the name of an earlier job that must end first.
+    """
+
+    commands: tuple[list[str], ...] = ()
+    receipt: Path | None = None
+    after: str | None = None
+
+
+@dataclass(frozen=True)
+class Planner:
+    results: Path
+    runs: Path
+    evaluation: Evaluation
+    processes: int
+    device: str
+
+    def plan(self, grid: dict[str, dict[str, Any]]) -> tuple[dict[str, Job], dict[str, str]]:
+        """Check every run before the first one starts. Returns the jobs, and the refused runs."""
+        device, open_data = distributed.start(self.device), cache(open_dataset)
+        resolve_here = partial(
+            resolve, open_data=open_data, device=device, processes=self.processes
+        )
+        jobs: dict[str, Job] = {}
+        refused: dict[str, str] = {}
+        runs: dict[str, Run] = {}
+        for name, asked in grid.items():
+            check = partial(resolve_here, out=self.runs / name)
+            try:
+                run = check(asked, resume=False)
+                jobs[name], runs[name] = self._run_job(name, asked, run, check), run
+            except UsageError as error:
+                refused[name] = str(error)
+        if refused and not jobs:
+            raise UsageError("No run can start. {}: {}".format(*next(iter(refused.items()))))
+        for name, reason in refused.items():
+            warn(f"{name} cannot run. {reason}")
+
+        data = list(dict.fromkeys(run.config.data for run in runs.values()))
+        for weights in self.evaluation.weights:
+            if weights != RANDOM:
+                jobs[weights] = Job((self._evaluate([weights], data),))
+        if RANDOM in self.evaluation.weights:
+            jobs[RANDOM] = self._random_job(jobs, runs, data)
+        return jobs, refused
+
+    def _run_job(
+        self, name: str, asked: dict[str, Any], run: Run, check: Callable[..., Run]
+    ) -> Job:
+        result, checkpoint = self.results / f"{name}.json", run.folder.checkpoint
+        evaluate = self._evaluate([str(checkpoint)], [run.config.data], names=[name])
+        receipt = run.folder.path / ".evaluated"
+        if not result.exists():
+            # In full, since a resumed run would keep a setting that was merely left out.
+            settings = merge(run.config.model_dump(mode="json"), asked)
+            run = check(settings, resume=True)
+            build_method(run.method, run.config, run.plan, run.config.init)
+            train = ["train", "--resume", f"--out={run.folder.path}", f"--device={self.device}"]
+            return Job((train + _set_flags(settings), evaluate), receipt)
+        model = read_result(result).model
+        if (model.group, model.seed, model.step) != (run.group, run.config.seed, run.plan.steps):
+            raise UsageError(
+                f"{result} comes from other settings or data. Choose other folders with --out "
+                "and --runs, or delete it and its run."
+            )
+        # Checkpoints are large, so users delete them and keep the results.
+        if not checkpoint.exists() or (receipt.exists() and read_text(receipt) == str(evaluate)):
+            return Job()
+        return Job((evaluate,), receipt)
+
+    def _random_job(self, jobs: dict[str, Job], runs: dict[str, Run], data: list[str]) -> Job:
+        """``random`` takes its architecture from the model beside it: the sweep's first network."""
+        if not runs:
+            network = next((name for name in jobs if name != PIXELS), None)
+            sources = [network, RANDOM] if network else [RANDOM]
+            return Job((self._evaluate(sources, data),), after=network)
+        name, run = next(iter(runs.items()))
+        if jobs[name].commands or run.folder.checkpoint.exists():
+            words = self._evaluate([str(run.folder.checkpoint), RANDOM], data, [name, RANDOM])
+            return Job((words,), after=name)
+        if (self.results / f"{RANDOM}.json").exists():
+            return Job()
+        raise UsageError(
+            f"{RANDOM} is the first run's network, untrained, but {run.folder.checkpoint} is gone. "
+            f"Write {RANDOM}:{run.config.backbone.arch} instead, or delete that run's result."
+        )
+
+    def _evaluate(
+        self, sources: list[str], trained_on: list[str], names: list[str] | None = None
+    ) -> list[str]:
+        data = trained_on if self.evaluation.data is None else self.evaluation.data
+        return [
+            "evaluate",
+            *(f"--weights={source}" for source in sources),
+            *(f"--name={name}" for name in names or ()),
+            f"--suite={','.join(self.evaluation.suite)}",
+            *(f"--data={source}" for source in data),
+            *_set_flags(self.evaluation.set),
+            f"--out={self.results}",
+            f"--device={self.device}",
+        ]
+
+
+def _set_flags(settings: dict[str, Any]) -> list[str]:
+    return [
+        f"--set={key}={json.dumps(value, ensure_ascii=False)}"
+        for key, value in flatten(settings).items()
+    ]
