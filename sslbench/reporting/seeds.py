@@ -33,10 +33,23 @@ def group_seeds(rows: list[Row], baseline: str | None) -> tuple[list[Row], list[
             notes.append(f"The runs of '{group}' are not grouped, as a seed is repeated.")
         else:
             name = labels[group] + (f" ({_stage(model)})" if stages[group] > 1 else "")
+            if (shared := _name_without_seed(runs)) and shared not in names:
+                name = shared
             name = unused_name(one_line(name), names)
             names.add(name)
             grouped.append(_group(name, runs))
     return grouped, notes
+
+
+def _name_without_seed(runs: list[Row]) -> str | None:
+    """``small-swav`` for ``small-swav-seed0`` and ``small-swav-seed1``, as a sweep names them."""
+    stems = set()
+    for run in runs:
+        words = run.name.split("-")
+        if (seed := f"seed{_model(run).seed}") not in words:
+            return None
+        stems.add("-".join(word for word in words if word != seed))
+    return stems.pop() if len(stems) == 1 else None
 
 
 def _short_labels(groups: Iterable[str], taken: set[str]) -> dict[str, str]:

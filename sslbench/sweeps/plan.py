@@ -86,7 +86,9 @@ class Planner:
             train = ["train", "--resume", f"--out={run.folder.path}", f"--device={self.device}"]
             return Job((train + _set_flags(settings), evaluate), receipt)
         model = read_result(result).model
-        if (model.group, model.seed, model.step) != (run.group, run.config.seed, run.plan.steps):
+        # The words before a group's hash follow the recipe's defaults, which may have moved.
+        is_same_group = (model.group or "").endswith(run.group[run.group.rindex("#") :])
+        if not is_same_group or (model.seed, model.step) != (run.config.seed, run.plan.steps):
             raise UsageError(
                 f"{result} comes from other settings or data. Choose other folders with --out "
                 "and --runs, or delete it and its run."

@@ -186,6 +186,23 @@ def test_a_groups_hash_is_shown_only_to_tell_it_apart(result, score, records):
     assert groups == ["carp", "swav #111111", "swav #222222"]
 
 
+@pytest.mark.parametrize(
+    ("pattern", "expected"),
+    [
+        ("small-seed{}", "small"),
+        ("a-seed{}-lr=1e-3", "a-lr=1e-3"),
+        ("seed{}", "carp epochs=2"),
+        ("run{0}-seed{0}", "carp epochs=2"),
+        ("pixels-seed{}", "carp epochs=2"),
+    ],
+)
+def test_a_group_takes_the_name_that_its_runs_share(result, score, by_model, pattern, expected):
+    result("pixels", score(50))
+    for seed in (0, 1):
+        result(pattern.format(seed), score(80), group="carp epochs=2 #0a1b2c", seed=seed)
+    assert by_model()[expected]["kind"] == "group"
+
+
 @pytest.mark.parametrize("other", [{"seed": 0}, {"step": 20}, {"branch": "student"}])
 def test_runs_that_differ_in_more_than_seed_are_not_averaged(result, score, by_model, other):
     run = {"group": "carp", "branch": "teacher", "step": 10}
