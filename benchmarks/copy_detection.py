@@ -14,13 +14,13 @@ from sslbench.clustering.engines import as_tensor
 from sslbench.clustering.kmeans import sample_rows
 from sslbench.clustering.neighbours import rankings
 from sslbench.data.dataset import Dataset, Split
+from sslbench.data.instances import SCENE_DIGITS
 from sslbench.data.preprocessing import Squash
 from sslbench.data.sources import open_dataset
 from sslbench.encoders.requests import Request
 from sslbench.errors import UsageError
 from sslbench.evaluation.benchmark import Arrays, Benchmark, Context, NotApplicable, Outcome, Seed
 
-_SCENE_CHARACTERS = 4
 _EIGENVALUE_FLOOR = 1e-5
 
 
@@ -52,7 +52,7 @@ class CopyDetection(Benchmark):
         """Images to add to the database: a folder, or true for ``distractor_features``."""
         whitening: bool | Path = False
         """Images to fit a whitening on: a folder, or true for ``whitening_features``."""
-        images: int = Field(default=1000, ge=2, le=10**_SCENE_CHARACTERS)
+        images: int = Field(default=1000, ge=2, le=10**SCENE_DIGITS)
         """How many images are edited, on other data than Copydays."""
         seed: Seed = 0
 
@@ -84,7 +84,7 @@ class CopyDetection(Benchmark):
             }
         scenes = range(len(self._own_images(dataset)[1]))
         return {
-            f"{name}_names": np.array([f"{scene:0{_SCENE_CHARACTERS}}{copy}" for scene in scenes])
+            f"{name}_names": np.array([f"{scene:0{SCENE_DIGITS}}{copy}" for scene in scenes])
             for name, copy in (("original", "00"), ("strong", "01"))
         }
 
@@ -151,9 +151,9 @@ def _originals(original_names: NDArray[Any], strong_names: NDArray[Any]) -> list
     """For each copy, the row of the original whose file name starts as its own does."""
 
     def scene(name: object) -> str:
-        return PurePosixPath(str(name).replace("\\", "/")).name[:_SCENE_CHARACTERS]
+        return PurePosixPath(str(name).replace("\\", "/")).name[:SCENE_DIGITS]
 
-    rule = f"A copy and its original alone share the first {_SCENE_CHARACTERS} characters."
+    rule = f"A copy and its original alone share the first {SCENE_DIGITS} characters."
     rows: dict[str, int] = {}
     for row, name in enumerate(original_names):
         if (first := rows.setdefault(scene(name), row)) != row:

@@ -3,9 +3,9 @@
 import numpy as np
 import torch
 from pydantic import PositiveFloat
-from torch import Tensor
 
 from sslbench.clustering.engines import Engine, pick_engine
+from sslbench.clustering.metrics import places_of_truth
 from sslbench.clustering.neighbours import nearest_neighbours, weighted_vote
 from sslbench.evaluation.benchmark import (
     Arrays,
@@ -19,19 +19,6 @@ from sslbench.evaluation.benchmark import (
 
 HEADLINE_K = 20
 _VOTES_AT_ONCE = 2**24
-
-
-def places_of_truth(
-    similarities: Tensor, neighbour_labels: Tensor, labels: Tensor, classes: int, temperature: float
-) -> Tensor:
-    """(Q,) place of each true label in the vote of its neighbours (Q, k); 0 wins.
-
-    Classes with equal votes are in the order of their indices.
-    """
-    votes = weighted_vote(similarities, neighbour_labels, classes, temperature)
-    own = votes.gather(1, labels[:, None])
-    comes_first = torch.arange(classes) < labels[:, None]
-    return ((votes > own) | ((votes == own) & comes_first)).sum(1)
 
 
 class KNN(Benchmark):
@@ -65,7 +52,8 @@ class KNN(Benchmark):
         for k in ks:
             places = [
                 places_of_truth(
-                    near[:, :k], votes[:, :k], truth, len(classes), self.config.temperature
+                    weighted_vote(near[:, :k], votes[:, :k], len(classes), self.config.temperature),
+                    truth,
                 )
                 for near, votes, truth in zip(*blocks, strict=True)
             ]

@@ -8,7 +8,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor
 from torch.nn import functional as F
 
-from sslbench.clustering.spherical import spherical_kmeans
+from sslbench.clustering.distributed_kmeans import distributed_kmeans
 from sslbench.devices import full_precision
 from sslbench.distributed import all_gather, broadcast
 from sslbench.errors import UsageError
@@ -107,7 +107,7 @@ class DeepClusterV2(MemoryMethod):
 
     def label(self, head: int, embeddings: Tensor) -> Tensor:
         rows = torch.randperm(len(embeddings), device=embeddings.device)[: self.config.prototypes]
-        self.prototypes[head], labels = spherical_kmeans(
+        self.prototypes[head], labels = distributed_kmeans(
             embeddings, broadcast(embeddings[rows]), self.config.kmeans_iterations
         )
         return labels

@@ -18,7 +18,8 @@ from perf.figures import Figure
 from perf.race import OURS, race, require
 from perf.runner import Options
 from sslbench.data.dataset import Images, Split
-from sslbench.encoders.encoder import IMAGENET_MEAN, IMAGENET_STD, Encoder
+from sslbench.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD
+from sslbench.encoders.encoder import Encoder
 from sslbench.encoders.extraction import Extractor
 from sslbench.encoders.inference import exact_float32
 from sslbench.encoders.loading import load_encoder

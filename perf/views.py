@@ -16,7 +16,7 @@ from perf.figures import Figure
 from perf.race import OURS, race, require
 from perf.runner import Options
 from sslbench.data.dataset import ArrayImages, Images
-from sslbench.data.loader import Cropper, Request, ViewLoader
+from sslbench.data.loader import Cropper, ViewLoader, ViewRequest
 from sslbench.data.views import GLOBAL_VIEWS, ViewGroup, ViewSettings
 
 _BASELINE = "torchvision on PIL"
@@ -95,9 +95,9 @@ def workers_share(options: Options) -> Iterator[Figure]:
     yield race(work, sides, options.rounds(3), check).speedup(_BASELINE, ("at least", 5))
 
 
-def _requests(images: int, batch_size: int) -> list[Request]:
+def _requests(images: int, batch_size: int) -> list[ViewRequest]:
     batches = np.split(np.arange(images), range(batch_size, images, batch_size))
-    return [Request((0,), indices) for indices in batches]
+    return [ViewRequest((0,), indices) for indices in batches]
 
 
 def _require_alike(ours: list[tuple[Tensor, ...]], plain: list[list[Tensor]]) -> None:

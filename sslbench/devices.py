@@ -1,10 +1,11 @@
-"""Moving data to a device without waiting for it, and choosing the precision there."""
+"""Moving data to a device without waiting for it; its random generator and its precision."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import wraps
 from typing import Any, Literal, ParamSpec, TypeVar
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -20,6 +21,14 @@ def send(values: Tensor | NDArray[Any], device: torch.device) -> Tensor:
     if device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+def seed_generators(device: torch.device, *key: int) -> None:
+    """Set the global generators from a key, so that no random state needs saving."""
+    seed = int(np.random.SeedSequence(key).generate_state(1, np.uint64)[0])
+    torch.default_generator.manual_seed(seed)
+    if device.type in ("cuda", "mps"):
+        torch.get_device_module(device).manual_seed(seed)
 
 
 def network_dtype(precision: Precision, device: torch.device) -> torch.dtype:

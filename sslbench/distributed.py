@@ -66,10 +66,15 @@ def rank() -> int:
     return dist.get_rank() if world_size() > 1 else 0
 
 
+def local_processes() -> int:
+    """How many of the launch's processes share this machine."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
 def cores_per_process() -> int:
     """This process's share of the machine's cores, rounded down."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    return (cores or 1) // local_processes()
 
 
 def barrier() -> None:
@@ -144,3 +149,8 @@ def all_gather(tensor: Tensor) -> Tensor:
         return tensor
     gathered: Tensor = _AllGather.apply(tensor)
     return gathered
+
+
+def all_max(*values: int) -> list[int]:
+    """The largest of each value over the processes. This stays on the host."""
+    return all_gather(torch.tensor([values])).amax(0).tolist()

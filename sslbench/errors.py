@@ -26,6 +26,13 @@ def unknown_name(kind: str, name: str, known: Iterable[str]) -> UsageError:
     """The error for a misspelt name, which suggests the nearest one or lists the choices."""
     choices = sorted(known)
     nearest = get_close_matches(name.lower(), choices, n=1)
-    listed = ", ".join(choices[:_MOST_LISTED]) + (", .." if len(choices) > _MOST_LISTED else "")
+    listed = some_of(choices, _MOST_LISTED)
     hint = f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {listed}."
     return UsageError(f"Unknown {kind} '{name}'. {hint}")
+
+
+def some_of(names: Iterable[str], most: int = 3) -> str:
+    """For a message: the first few names, and a count of the rest."""
+    listed = list(names)
+    rest = f" and {len(listed) - most:,} more" if len(listed) > most else ""
+    return ", ".join(listed[:most]) + rest

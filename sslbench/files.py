@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,6 +26,16 @@ def read_text(path: Path) -> str:
         line = content.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{path}, line {line}: not UTF-8 text. Save it as UTF-8.") from error
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def absolute(path: str | Path) -> Path:
+    """Without ``~`` and ``..``, and not resolved, so that a link keeps its own name."""
+    return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
+
+
+def plain_name(text: str) -> str:
+    """With a dash for whatever a file's name would need quoting for."""
+    return re.sub(r"[^\w.-]+", "-", text)
 
 
 def make_folder(path: Path) -> None:

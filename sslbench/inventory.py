@@ -33,7 +33,7 @@ def _benchmarks() -> _Rows:
 
 
 def _weights() -> _Rows:
-    from sslbench.encoders.releases import RELEASES
+    from sslbench.releases import RELEASES
 
     yield "pixels", "Raw pixels, as a baseline."
     yield "random[:ARCH]", "An untrained network, as a baseline."

@@ -1,4 +1,4 @@
-"""How well clusters agree with labels, and how many dimensions features use."""
+"""How well clusters and class scores agree with labels, and how many dimensions features use."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from scipy.optimize import linear_sum_assignment
 from scipy.special import gammaln, xlogy
+from torch import Tensor
 
 from sslbench.clustering.engines import Rows, as_tensor
 
@@ -117,6 +118,18 @@ def _cell_terms(class_sizes: NDArray[np.int64], b: NDArray[np.int64], count: int
         probability = np.exp(ways - orders - log_factorial[count]) * is_possible
         terms[index] = (probability * xlogy(cell, cell / np.maximum(mean, _TINY))).sum(1) / count
     return terms
+
+
+def places_of_truth(scores: Tensor, labels: Tensor) -> Tensor:
+    """(..., N): each label's (N,) place by its class scores (..., N, classes). 0 is the first.
+
+    A tie goes to the lower class, and scores with a NaN put the label beyond the last place.
+    """
+    classes = scores.shape[-1]
+    own = scores.gather(-1, labels.expand(scores.shape[:-1])[..., None])
+    comes_first = torch.arange(classes, device=labels.device) < labels[:, None]
+    places = torch.where(comes_first, scores >= own, scores > own).sum(-1)
+    return torch.where(scores.isnan().any(-1), classes, places)
 
 
 def effective_rank(features: Rows) -> float:

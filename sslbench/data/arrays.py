@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sslbench.data.dataset import ArrayImages, Dataset
-from sslbench.data.listing import normalised
+from sslbench.data.listing import Listing, natural_order, normalised
 from sslbench.data.splitting import ROLES, Part, Role, assemble
 from sslbench.errors import UsageError
 
@@ -25,8 +25,8 @@ _Shard = tuple[NDArray[np.uint8], list[str] | None, list[str]]
 
 def read_arrays(name: str, files: Sequence[Path]) -> Dataset:
     """Files named ``train*``, ``val*`` or ``test*`` are shards of that split."""
-    files = sorted(files, key=_natural_order)
-    roles = [role_of(file.name) for file in files]
+    files = sorted(files, key=lambda file: natural_order(file.name))
+    roles = [_role_of(file.name) for file in files]
     if None in roles and any(roles):
         raise UsageError(
             f"{files[roles.index(None)]} belongs to no split. "
@@ -61,18 +61,21 @@ def read_arrays(name: str, files: Sequence[Path]) -> Dataset:
     return assemble(name, parts, class_order=list(dict.fromkeys(declared + found)))
 
 
+def shards_in(listing: Listing) -> list[str]:
+    """A folder's array files, if they are its data and its images are not."""
+    shards = [n for n in listing.others if "/" not in n and n.lower().endswith(SUFFIXES)]
+    # A preview beside the shards is no dataset, and neither are embeddings beside class folders.
+    outnumber_images = any(map(_role_of, shards)) and len(listing.images) <= len(shards)
+    return shards if outnumber_images or not listing.images else []
+
+
 def grey_to_rgb(pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:
     """(N, H, W) to (N, H, W, 3)."""
     return np.stack([pixels] * 3, axis=-1)
 
 
-def role_of(file_name: str) -> Role | None:
+def _role_of(file_name: str) -> Role | None:
     return next((role for word, role in ROLES.items() if file_name.lower().startswith(word)), None)
-
-
-def _natural_order(file: Path) -> str:
-    """Puts train_2 before train_10."""
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), normalised(file.name))
 
 
 def _load(file: Path) -> dict[str, NDArray[Any]]:

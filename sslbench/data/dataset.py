@@ -1,6 +1,7 @@
 """What every reader returns: images, their labels, and the splits they form."""
 
 import hashlib
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
+
+_SAMPLED_FILES = 1000
 
 
 class Images(ABC):
@@ -91,6 +94,17 @@ class Split:
         for annotation in (self.labels, self.boxes):
             digest.update(b"-" if annotation is None else annotation.astype("<f8").tobytes())
         return digest.hexdigest()
+
+    @cached_property
+    def sampled_digest(self) -> str:
+        """A quick hash of the images: arrays whole; of files, every name and some contents."""
+        images = self.images
+        if isinstance(images, ArrayImages):
+            return images.digest()
+        sample = np.arange(0, len(images), max(len(images) // _SAMPLED_FILES, 1))
+        names = "\0".join(map(images.name, range(len(images))))
+        parts = json.dumps([names, images.select(sample).digest()])
+        return hashlib.sha256(parts.encode()).hexdigest()
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,7 +1,6 @@
 """Images that stay in their files until they are asked for."""
 
 import hashlib
-import unicodedata
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +11,10 @@ from PIL import Image
 from sslbench.console import warn
 from sslbench.data.dataset import Images
 from sslbench.data.decoding import Decoding, UnreadableImage, decode, unreadable
+from sslbench.data.listing import normalised
 from sslbench.data.memo import remembered
 from sslbench.data.paths import PathList
-from sslbench.errors import UsageError
+from sslbench.errors import UsageError, some_of
 
 _MOST_NAMED = 5
 
@@ -33,7 +33,7 @@ class FileImages(Images):
         return decode(self.paths[index], self.decoding)
 
     def name(self, index: int) -> str:
-        return unicodedata.normalize("NFC", self.paths.name(index))
+        return normalised(self.paths.name(index))
 
     def select(self, indices: NDArray[np.int64]) -> "FileImages":
         return FileImages(self.paths[np.asarray(indices)], self.decoding)
@@ -57,9 +57,8 @@ class FileImages(Images):
                 "Check the files."
             )
         if len(corrupt):
-            names = ", ".join(self.name(index) for index in corrupt[:_MOST_NAMED])
-            more = ", .." if len(corrupt) > _MOST_NAMED else ""
-            warn(f"Skipped {len(corrupt):,} of {len(self):,} images as unreadable: {names}{more}")
+            names = some_of(map(self.name, corrupt), _MOST_NAMED)
+            warn(f"Skipped {len(corrupt):,} of {len(self):,} images as unreadable: {names}")
         return np.flatnonzero(decodes)
 
     def _decodes(self, path: Path) -> bytes:

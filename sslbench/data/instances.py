@@ -14,7 +14,8 @@ from sslbench.data.pickles import read_pickle
 from sslbench.errors import UsageError
 
 _GRADES = {"easy": 1, "hard": 2, "junk": 3}
-_SCENE_DIGITS = 4
+SCENE_DIGITS = 4
+"""How many characters of its name a copy shares with its original."""
 
 
 def read_revisited(name: str, root: Path) -> Contents:
@@ -54,20 +55,20 @@ def read_copydays(root: Path) -> Contents:
             "original": (folder, [name for name in names if _is_original(name)]),
             "strong": (folder, [name for name in names if not _is_original(name)]),
         }
-    scenes = sorted({name[:_SCENE_DIGITS] for name in places["original"][1]})
+    scenes = sorted({name[:SCENE_DIGITS] for name in places["original"][1]})
     splits = {}
     for split, (folder, names) in places.items():
         if not names:
             raise UsageError(f"{root} has no {split} images. Unpack them in {root / split}.")
-        if orphan := next((name for name in names if name[:_SCENE_DIGITS] not in scenes), None):
+        if orphan := next((name for name in names if name[:SCENE_DIGITS] not in scenes), None):
             raise UsageError(f"{folder / orphan} has no original. Add it, or remove the copy.")
-        labels = np.array([scenes.index(name[:_SCENE_DIGITS]) for name in names], np.int64)
+        labels = np.array([scenes.index(name[:SCENE_DIGITS]) for name in names], np.int64)
         splits[split] = Split(FileImages(PathList(folder, names), Decoding.AS_STORED), labels)
     return Contents(splits, scenes)
 
 
 def _is_original(name: str) -> bool:
-    return name[_SCENE_DIGITS:].startswith("00")
+    return name[SCENE_DIGITS:].startswith("00")
 
 
 def _only_folder(top: Path) -> tuple[Path, list[str]]:

@@ -27,6 +27,11 @@ def normalised(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
+def natural_order(name: str) -> str:
+    """A key that puts train_2 before train_10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), normalised(name))
+
+
 def is_clutter(name: str) -> bool:
     """Whether a file or folder is hidden, or was left by an operating system."""
     return name.startswith(".") or name.lower() in _CLUTTER

@@ -22,18 +22,20 @@ from torch.utils.data import DataLoader, Dataset
 from sslbench.console import progress
 from sslbench.data.crops import CROP_DRAWS, crop_batch, crop_image, draw_boxes
 from sslbench.data.dataset import ArrayImages, Images
-from sslbench.data.photometric import PHOTOMETRIC_DRAWS, augment, normalize
+from sslbench.data.photometric import PHOTOMETRIC_DRAWS, augment
+from sslbench.data.preprocessing import normalise
 from sslbench.data.views import ViewGroup, ViewSettings, uniform_draws
 from sslbench.devices import send
 from sslbench.distributed import cores_per_process
 from sslbench.errors import UsageError
 
-SMALL_SIDE = 64
+LARGEST_SMALL_SIDE = 64
+"""Images and views up to this side are kept in memory, and need no workers."""
 _MEMORY_BYTES = 2**30
-_MOST_WORKERS = 16
+MOST_WORKERS = 16
 
 
-class Request(NamedTuple):
+class ViewRequest(NamedTuple):
     """The images of one batch. ``key`` and an image's index decide its views."""
 
     key: tuple[int, ...]
@@ -53,7 +55,7 @@ class Cropper(Dataset[list[Tensor] | UsageError]):
         self._load = images.load if isinstance(images, Images) else images.__getitem__
         self._settings = settings
 
-    def __getitem__(self, request: Request) -> list[Tensor] | UsageError:
+    def __getitem__(self, request: ViewRequest) -> list[Tensor] | UsageError:
         settings = self._settings
         crops = [
             np.empty((len(group.numbers), len(request.indices), group.size, group.size, 3), "uint8")
@@ -87,7 +89,7 @@ class ViewLoader:
         self.waiting_seconds = 0.0
         self._resident: Tensor | None = None
         self._source: Images | list[Image.Image] = images
-        is_small = max(group.size for group in settings.groups) <= SMALL_SIDE
+        is_small = max(group.size for group in settings.groups) <= LARGEST_SMALL_SIDE
         if is_small and isinstance(images, ArrayImages) and _fits_device(images.pixels):
             self._resident = torch.tensor(images.pixels).permute(0, 3, 1, 2).contiguous().to(device)
         elif is_small:
@@ -95,7 +97,7 @@ class ViewLoader:
         in_memory = isinstance(self._source, list)
         self._workers = (0 if in_memory else spare_cores()) if workers is None else workers
 
-    def load(self, requests: Iterable[Request]) -> Generator[tuple[Tensor, ...], None, None]:
+    def load(self, requests: Iterable[ViewRequest]) -> Generator[tuple[Tensor, ...], None, None]:
         """The views of each request in turn. Closing the generator stops the workers."""
         settings = self._settings
         requests, ahead = tee(requests)
@@ -104,11 +106,11 @@ class ViewLoader:
                 views = []
                 for group, images in zip(settings.groups, crops, strict=True):
                     augment(images, request.photometric_draws(group), group.numbers, settings)
-                    images = normalize(images, settings.mean, settings.std)
+                    images = normalise(images, settings.mean, settings.std)
                     views.append(images.unflatten(0, (len(group.numbers), -1)))
                 yield tuple(views)
 
-    def _crops(self, requests: Iterable[Request]) -> Generator[list[Tensor], None, None]:
+    def _crops(self, requests: Iterable[ViewRequest]) -> Generator[list[Tensor], None, None]:
         """For each request and resolution, (V * N, 3, S, S) in [0, 1]."""
         if self._resident is not None:
             yield from (self._crop_on_device(self._resident, request) for request in requests)
@@ -142,7 +144,7 @@ class ViewLoader:
                 return
             yield crops
 
-    def _crop_on_device(self, resident: Tensor, request: Request) -> list[Tensor]:
+    def _crop_on_device(self, resident: Tensor, request: ViewRequest) -> list[Tensor]:
         settings, (height, width) = self._settings, resident.shape[2:]
         crops = []
         for group in settings.groups:
@@ -157,7 +159,7 @@ class ViewLoader:
 
 
 def _fits_device(pixels: NDArray[np.uint8]) -> bool:
-    return max(pixels.shape[1:3]) <= SMALL_SIDE and pixels.nbytes <= _MEMORY_BYTES
+    return max(pixels.shape[1:3]) <= LARGEST_SMALL_SIDE and pixels.nbytes <= _MEMORY_BYTES
 
 
 def _shrink_into_memory(images: Images, settings: ViewSettings) -> list[Image.Image] | None:
@@ -177,7 +179,7 @@ def _shrink_into_memory(images: Images, settings: ViewSettings) -> list[Image.Im
 
 
 def spare_cores() -> int:
-    return min(max(cores_per_process() - 1, 1), _MOST_WORKERS)
+    return min(max(cores_per_process() - 1, 1), MOST_WORKERS)
 
 
 def ignore_stop_signals(_: int) -> None:

@@ -1,4 +1,4 @@
-"""Rotation, colour, blur and normalisation for a batch, with each view's own parameters.
+"""Rotation, colour and blur for a batch, with each view's own parameters.
 
 Images are float (N, 3, H, W) in [0, 1]. Parameters are drawn on the host, so that choosing which
 images an operation touches never waits for the device.
@@ -78,12 +78,6 @@ def blur(images: Tensor, radii: Tensor) -> Tensor:
 
 def solarize(images: Tensor) -> Tensor:
     return torch.minimum(images, 1 - images)
-
-
-def normalize(images: Tensor, mean: tuple[float, ...], std: tuple[float, ...]) -> Tensor:
-    """Standardise in place, and return the channels-last layout that the networks use."""
-    shift, scale = send(np.array([mean, std], "float32"), images.device)[:, :, None, None]
-    return images.sub_(shift).div_(scale).contiguous(memory_format=torch.channels_last)
 
 
 @full_precision  # A method may read batches under autocast.

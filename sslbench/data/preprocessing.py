@@ -1,6 +1,7 @@
 """The fixed views through which benchmarks look at an image."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -8,6 +9,10 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from sslbench.devices import send
+
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
 Interpolation = Literal["bilinear", "bicubic"]
 _FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
 _LONGEST_RESIZE = 2**14
@@ -83,6 +88,12 @@ class Thumbnail(Preprocessing):
         ]
 
 
-def normalise(pixels: Tensor, mean: Tensor, std: Tensor) -> Tensor:
-    """uint8 (N, H, W, 3) to float32 (N, 3, H, W), channels-last in memory."""
-    return (pixels / 255).sub_(mean).div_(std).permute(0, 3, 1, 2)
+def normalise(images: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
+    """Standardise (N, 3, H, W) in [0, 1] in place, and return them channels-last in memory."""
+    shift, scale = send(torch.tensor([mean, std]).float(), images.device)[:, :, None, None]
+    return images.sub_(shift).div_(scale).contiguous(memory_format=torch.channels_last)
+
+
+def normalise_pixels(pixels: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
+    """``normalise`` for uint8 (N, H, W, 3)."""
+    return normalise(pixels.permute(0, 3, 1, 2) / 255, mean, std)

@@ -18,6 +18,7 @@ from sslbench.data.folders import read_folder
 from sslbench.data.listing import list_files, normalised
 from sslbench.data.named import fetch_extras, read_named
 from sslbench.errors import UsageError
+from sslbench.files import absolute
 from sslbench.locations import data_root
 
 EMBEDDED = "digits"
@@ -90,8 +91,7 @@ def _open_named(entry: Entry, download: bool, skip_corrupt: bool) -> Dataset:
 
 
 def _open_path(source: str | Path, skip_corrupt: bool) -> Dataset:
-    # Not resolved, so that a link gives the dataset its own name.
-    path = Path(os.path.abspath(os.path.expanduser(source)))  # noqa: PTH100, PTH111
+    path = absolute(source)
     if source == "" or not os.path.exists(path):  # noqa: PTH110
         nearest = get_close_matches(str(source).lower(), dataset_names(), n=1)
         hint = f"Did you mean '{nearest[0]}'?" if nearest else "'sslbench data' lists the names."
@@ -112,10 +112,7 @@ def _open_path(source: str | Path, skip_corrupt: bool) -> Dataset:
                 f"official splits and labels, give the name {entry.name} with --data-root {root}"
             )
     listing = list_files(path)
-    shards = [n for n in listing.others if "/" not in n and n.lower().endswith(arrays.SUFFIXES)]
-    has_splits = any(map(arrays.role_of, shards))
-    # A preview beside the shards is no dataset, and neither are embeddings beside class folders.
-    if shards and (not listing.images or (has_splits and len(listing.images) <= len(shards))):
+    if shards := arrays.shards_in(listing):
         return arrays.read_arrays(normalised(path.name), [path / name for name in shards])
     if not listing.images:
         example = f", only files such as {listing.others[0]}" if listing.others else ""

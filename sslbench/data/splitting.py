@@ -4,7 +4,7 @@ import hashlib
 import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from sslbench.console import notice, warn
 from sslbench.data.dataset import Dataset, Images, Split
 from sslbench.data.images import FileImages
-from sslbench.errors import UsageError
+from sslbench.errors import UsageError, some_of
 
 TEST_SHARE = 0.2
 
@@ -86,10 +86,9 @@ def numbered(dataset: str, part: Part, classes: Sequence[str]) -> Split:
     assert part.labels is not None
     index = {label: number for number, label in enumerate(classes)}
     if unknown := sorted(set(part.labels) - set(classes)):
-        names = ", ".join(f"'{label}'" for label in unknown[:5])
-        more = f" and {len(unknown) - 5:,} more" if len(unknown) > 5 else ""
+        names = some_of((f"'{label}'" for label in unknown), 5)
         raise UsageError(
-            f"{dataset} has test images but no training images of {names}{more}. "
+            f"{dataset} has test images but no training images of {names}. "
             "Check the spelling, add training images, or remove the class."
         )
     return Split(part.images, np.array([index[label] for label in part.labels], np.int64))
@@ -104,13 +103,20 @@ def stratified_split(whole: Split) -> dict[str, Split]:
     assert whole.labels is not None
     names = (whole.images.name(index).encode(errors="replace") for index in range(len(whole)))
     draws = b"".join(hashlib.blake2s(name, digest_size=8).digest() for name in names)
-    order = np.lexsort((np.frombuffer(draws, "<u8"), whole.labels))
     sizes = np.bincount(whole.labels)
     quotas = np.minimum(np.rint(sizes * TEST_SHARE).clip(min=1), sizes - 1)
-    rank_in_class = np.arange(len(whole)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-    is_test = rank_in_class < quotas[whole.labels[order]]
-    rows = {"train": order[~is_test], "test": order[is_test]}
-    return {name: whole.select(np.sort(chosen)) for name, chosen in rows.items() if len(chosen)}
+    is_test = places_in_class(whole.labels, np.frombuffer(draws, "<u8")) < quotas[whole.labels]
+    rows = {"train": np.flatnonzero(~is_test), "test": np.flatnonzero(is_test)}
+    return {name: whole.select(chosen) for name, chosen in rows.items() if len(chosen)}
+
+
+def places_in_class(labels: NDArray[Any], draws: NDArray[Any]) -> NDArray[np.int64]:
+    """(N,) each row's place within its class, when the rows are ordered by ``draws`` (N,)."""
+    order = np.lexsort((draws, labels))
+    sizes = np.bincount(labels)
+    places = np.empty(len(labels), np.int64)
+    places[order] = np.arange(len(labels)) - np.repeat(sizes.cumsum() - sizes, sizes)
+    return places
 
 
 def _warn_of_lookalikes(name: str, classes: Sequence[str]) -> None:

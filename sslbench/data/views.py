@@ -1,11 +1,12 @@
 """Multi-crop views: their settings, and the random numbers behind each of them."""
 
-from typing import Annotated, Literal, NamedTuple, Self
+from typing import Annotated, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
+from sslbench.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Interpolation
 from sslbench.settings import Probability, Settings
 
 GLOBAL_VIEWS = 2
@@ -29,7 +30,7 @@ class ViewSettings(Settings):
     local_views: int = Field(default=6, ge=0, le=64)
     local_size: Side = 96
     local_area: tuple[Area, Area] = (0.05, 0.2)
-    interpolation: Literal["bicubic", "bilinear"] = "bicubic"
+    interpolation: Interpolation = "bicubic"
     flip: Probability = 0.5
     rotation: float = Field(default=0, ge=0, le=180)
     """Turn each crop by up to this many degrees either way. No paper's recipe does."""
@@ -43,8 +44,8 @@ class ViewSettings(Settings):
     """For view 0, view 1 and the local views; likewise ``solarize``."""
     blur_radius: tuple[PositiveFloat, PositiveFloat] = (0.1, 2.0)
     solarize: tuple[Probability, Probability, Probability] = (0.0, 0.2, 0.0)
-    mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
-    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (0.229, 0.224, 0.225)
+    mean: tuple[float, float, float] = IMAGENET_MEAN
+    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = IMAGENET_STD
 
     @model_validator(mode="after")
     def _ranges_rise(self) -> Self:

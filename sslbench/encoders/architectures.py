@@ -15,7 +15,7 @@ from sslbench.encoders.sizes import accept_any_size
 from sslbench.reporting.schema import Model
 
 RANDOM = "random"
-SMALL_SIDE = 32
+SMALL_INPUT_SIZE = 32
 """The input size of networks that are built for small images, and of ``pixels``."""
 _TIMM_POOLINGS = {"token": "cls", "avg": "average", "map": "attention"}
 

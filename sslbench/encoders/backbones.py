@@ -72,7 +72,7 @@ def build_backbone(settings: BackboneSettings) -> nn.Module:
         raise UsageError(
             "Only torchvision ResNets have a small stem. Set backbone.small_stem=false."
         )
-    return _timm_backbone(settings.arch.removeprefix("timm:"))
+    return timm_backbone(settings.arch.removeprefix("timm:"))
 
 
 def _torchvision_resnet(settings: BackboneSettings) -> nn.Module:
@@ -86,16 +86,19 @@ def _torchvision_resnet(settings: BackboneSettings) -> nn.Module:
     return network
 
 
-def _timm_backbone(name: str) -> nn.Module:
+def timm_backbone(name: str, pretrained: bool = False) -> nn.Module:
+    """A timm model without its classifier."""
     import timm
 
     if not timm.is_model(name):
-        raise unknown_name("timm model", name, timm.list_models())
+        raise unknown_name(
+            "timm model", name, timm.list_pretrained() if pretrained else timm.list_models()
+        )
     try:
-        # Transformers must take the local views' size too.
-        return timm.create_model(name, num_classes=0, dynamic_img_size=True)
+        # Transformers must take views of every size, and only they know this argument.
+        return timm.create_model(name, pretrained, num_classes=0, dynamic_img_size=True)
     except TypeError:
-        return timm.create_model(name, num_classes=0)
+        return timm.create_model(name, pretrained, num_classes=0)
 
 
 @torch.no_grad()

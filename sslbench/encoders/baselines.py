@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from sslbench.encoders.architectures import SMALL_SIDE, backbone_encoder, seeded_encoder
+from sslbench.encoders.architectures import SMALL_INPUT_SIZE, backbone_encoder, seeded_encoder
 from sslbench.encoders.backbones import NARROW, TORCHVISION_RESNETS, BackboneSettings
 from sslbench.encoders.encoder import Encoder
 from sslbench.encoders.sizes import resize
@@ -15,12 +15,12 @@ class Pixels(nn.Module):
     """(N, 3, H, W) to (N, 3072): each image at 32 x 32."""
 
     def forward(self, images: Tensor) -> Tensor:
-        return resize(images, (SMALL_SIDE, SMALL_SIDE)).flatten(1)
+        return resize(images, (SMALL_INPUT_SIZE, SMALL_INPUT_SIZE)).flatten(1)
 
 
 def pixels_encoder() -> Encoder:
     model = Model(name=PIXELS, arch=PIXELS, source=PIXELS)
-    return Encoder(Pixels(), model, (0.5, 0.5, 0.5), (1.0, 1.0, 1.0), SMALL_SIDE).seal()
+    return Encoder(Pixels(), model, (0.5, 0.5, 0.5), (1.0, 1.0, 1.0), SMALL_INPUT_SIZE).seal()
 
 
 def random_encoder(backbone: BackboneSettings, input_size: int | None) -> Encoder:
@@ -34,4 +34,4 @@ def random_encoder_named(arch: str) -> Encoder:
         import timm
 
         arch = f"timm:{arch}" if timm.is_model(arch) else arch
-    return random_encoder(BackboneSettings(arch=arch), SMALL_SIDE if arch == NARROW else None)
+    return random_encoder(BackboneSettings(arch=arch), SMALL_INPUT_SIZE if arch == NARROW else None)

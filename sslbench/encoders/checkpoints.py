@@ -13,20 +13,21 @@ from pydantic import ValidationError
 from torch import Tensor, nn
 
 from sslbench.encoders import branches as branching
-from sslbench.encoders.architectures import SMALL_SIDE, backbone_encoder, resnet_encoder
+from sslbench.encoders.architectures import SMALL_INPUT_SIZE, backbone_encoder, resnet_encoder
 from sslbench.encoders.backbones import BackboneSettings, build_backbone
 from sslbench.encoders.encoder import Encoder
 from sslbench.encoders.formats import METADATA, SUFFIXES, flatten_tensors, read_file
 from sslbench.encoders.namings import Naming, any_of, find_resnets
 from sslbench.encoders.options import INPUT_KEYS, EncoderSettings, apply_input_settings
 from sslbench.encoders.resnets import infer_shape, refuse_other_networks
-from sslbench.encoders.strict import load_strictly, some_of
-from sslbench.errors import UsageError
+from sslbench.encoders.strict import load_strictly
+from sslbench.errors import UsageError, some_of
 from sslbench.reporting.schema import Model
 from sslbench.settings import validate
 
 OWN_FORMAT = "sslbench"
-_OWN_VERSION = 1
+OWN_VERSION = 1
+RUN_CHECKPOINT = "checkpoint.pth"
 _RUN_FIELDS = ("group", "seed", "step", "history", "caveat")
 _HEADER_FAULTS = (
     KeyError,
@@ -119,7 +120,7 @@ class Checkpoint:
         shape = infer_shape(tensors, naming, settings.depths)
         with torch.device("meta"):
             encoder = resnet_encoder(shape, settings)
-        encoder.input_size = SMALL_SIDE if shape.kernel == 3 else None
+        encoder.input_size = SMALL_INPUT_SIZE if shape.kernel == 3 else None
         apply_input_settings(encoder, {key: values[key] for key in INPUT_KEYS & values.keys()})
         inside = re.compile(rf"{re.escape(prefix)}({any_of(naming.stem + naming.stages)})\.")
         return encoder, load_strictly(
@@ -174,7 +175,7 @@ def open_checkpoint(path: Path, settings: Mapping[str, Any]) -> Checkpoint:
 
 
 def _read_own_header(checkpoint: Checkpoint, header: dict[str, Any], path: Path) -> None:
-    if header["version"] > _OWN_VERSION:
+    if header["version"] > OWN_VERSION:
         raise UsageError(f"{path} was written by a later sslbench. Upgrade to read it.")
     encoder = header["encoder"]
     checkpoint.format = OWN_FORMAT

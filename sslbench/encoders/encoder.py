@@ -9,11 +9,10 @@ import torch
 from pydantic import JsonValue
 from torch import Tensor, nn
 
+from sslbench.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD
 from sslbench.errors import UsageError
 from sslbench.reporting.schema import Model
 
-IMAGENET_MEAN = (0.485, 0.456, 0.406)
-IMAGENET_STD = (0.229, 0.224, 0.225)
 COUNTER = "num_batches_tracked"
 """BatchNorm's count of batches. It changes no output, and some releases leave it out."""
 

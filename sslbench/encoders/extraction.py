@@ -16,17 +16,17 @@ from torch.utils.data import DataLoader
 from sslbench import distributed
 from sslbench.console import notice, progress
 from sslbench.data.dataset import ArrayImages
+from sslbench.data.loader import MOST_WORKERS
 from sslbench.encoders.cache import FeatureFile, Features, content_key, exclusive
 from sslbench.encoders.encoder import Encoder
 from sslbench.encoders.inference import Embedder, ExtractionSettings
-from sslbench.encoders.lockstep import on_all, on_first
 from sslbench.encoders.requests import Chunk, Chunks, Request
 from sslbench.errors import UsageError
 from sslbench.locations import cache_root
+from sslbench.lockstep import on_all, on_first
 
 _VERSION = 1
 """Raised whenever decoding, a view or an edit would give other pixels."""
-_MOST_WORKERS = 16
 
 
 class Extractor:
@@ -155,4 +155,4 @@ def _append(files: list[FeatureFile], parts: list[dict[int, Features]]) -> None:
 def _worker_count(on_cpu: bool) -> int:
     """Processes that decode. On a CPU they would take cores from the network, so they are few."""
     share = distributed.cores_per_process()
-    return min(_MOST_WORKERS, share // 4 if on_cpu else share)
+    return min(MOST_WORKERS, share // 4 if on_cpu else share)

@@ -1,12 +1,12 @@
-"""Pretrained models from timm and from Hugging Face transformers."""
+"""Pretrained models from timm, and the errors of a model hub."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from sslbench.encoders.architectures import backbone_encoder
-from sslbench.encoders.backbones import BackboneSettings
+from sslbench.encoders.backbones import BackboneSettings, timm_backbone
 from sslbench.encoders.encoder import Encoder
-from sslbench.errors import UsageError, unknown_name
+from sslbench.errors import UsageError
 
 
 @contextmanager
@@ -25,16 +25,10 @@ def fetching(source: str) -> Iterator[None]:
 
 def timm_encoder(name: str) -> Encoder:
     """A pretrained timm model without its classifier, with its own pooling and normalisation."""
-    import timm
     from timm.data.config import resolve_model_data_config
 
-    if not timm.is_model(name):
-        raise unknown_name("timm model", name, timm.list_pretrained())
     with fetching(f"timm:{name}"):
-        try:
-            network = timm.create_model(name, pretrained=True, num_classes=0, dynamic_img_size=True)
-        except TypeError:  # Only transformers take that argument.
-            network = timm.create_model(name, pretrained=True, num_classes=0)
+        network = timm_backbone(name, pretrained=True)
     # The tag after the dot names the weights, not the architecture.
     encoder = backbone_encoder(BackboneSettings(arch=f"timm:{name.partition('.')[0]}"), network)
     config = resolve_model_data_config(network)

@@ -18,8 +18,7 @@ from sslbench.encoders.encoder import COUNTER, Encoder
 from sslbench.encoders.hubs import fetching
 from sslbench.encoders.options import apply_input_settings
 from sslbench.encoders.sizes import accept_any_size
-from sslbench.encoders.strict import some_of
-from sslbench.errors import UsageError
+from sslbench.errors import UsageError, some_of
 from sslbench.reporting.schema import Model
 
 
@@ -90,7 +89,7 @@ def _quiet_transformers() -> Iterator[Any]:
     try:
         import transformers
     except ImportError:
-        raise UsageError("hf: models need transformers: pip install 'sslbench[hf]'.") from None
+        raise UsageError("hf: models need transformers. Run `pip install transformers`.") from None
     logging = transformers.utils.logging
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()

@@ -10,7 +10,7 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-from sslbench.data.preprocessing import Preprocessing, normalise
+from sslbench.data.preprocessing import Preprocessing, normalise_pixels
 from sslbench.encoders.encoder import Encoder
 from sslbench.errors import RunError, UsageError
 from sslbench.settings import Settings
@@ -37,7 +37,6 @@ class Embedder:
         self.encoder = encoder
         self.device = device
         self.settings = settings
-        self._mean, self._std = torch.tensor([encoder.mean, encoder.std], device=device)
         self._network: nn.Module | None = None
         self._layout = torch.contiguous_format
 
@@ -67,7 +66,7 @@ class Embedder:
         return self.settings.batch_size or min(fitting, _LARGEST_BATCH["cpu" if on_cpu else "gpu"])
 
     def _batch(self, pixels: Tensor, view: Preprocessing) -> Tensor:
-        images = normalise(pixels, self._mean, self._std)
+        images = normalise_pixels(pixels, self.encoder.mean, self.encoder.std)
         if self._network is None:
             self._network, self._layout = fastest(self.encoder.eval(), images[:2])
         dtype = getattr(torch, self.settings.precision)

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import torch
 
+from sslbench.encoders.backbones import feature_width
 from sslbench.encoders.branches import groups_beside
 from sslbench.encoders.checkpoints import Checkpoint
 from sslbench.encoders.encoder import Encoder
 from sslbench.encoders.loading import is_file_source, load_encoder, open_source, read_settings
-from sslbench.encoders.strict import some_of
-from sslbench.errors import UsageError
+from sslbench.errors import UsageError, some_of
 from sslbench.settings import Overrides
 
 Facts = dict[str, str]
@@ -78,7 +78,7 @@ def _describe_encoder(encoder: Encoder) -> Facts:
         "model name": encoder.model.name,
         "architecture": encoder.model.arch,
         "parameters": f"{parameters:,}",
-        "features": _feature_width(encoder),
+        "features": feature_width(encoder, [encoder.input_size or 224]),
         "pooling": encoder.model.pooling or "none",
         "mean": ", ".join(f"{value:g}" for value in encoder.mean),
         "std": ", ".join(f"{value:g}" for value in encoder.std),
@@ -87,10 +87,3 @@ def _describe_encoder(encoder: Encoder) -> Facts:
         "sha256": encoder.model.sha256,
     }
     return {key: str(value) for key, value in facts.items()}
-
-
-@torch.no_grad()
-def _feature_width(encoder: Encoder) -> int:
-    side = encoder.input_size or 224
-    width: int = encoder(torch.zeros(1, 3, side, side)).shape[1]
-    return width

@@ -12,19 +12,18 @@ from sslbench.console import notice, warn
 from sslbench.encoders.architectures import RANDOM
 from sslbench.encoders.baselines import PIXELS, pixels_encoder, random_encoder_named
 from sslbench.encoders.branches import groups_beside
-from sslbench.encoders.checkpoints import Checkpoint, open_checkpoint
+from sslbench.encoders.checkpoints import RUN_CHECKPOINT, Checkpoint, open_checkpoint
 from sslbench.encoders.encoder import COUNTER, Encoder
 from sslbench.encoders.formats import SUFFIXES
 from sslbench.encoders.hubs import timm_encoder
 from sslbench.encoders.huggingface import huggingface_encoder
 from sslbench.encoders.modules import module_encoder
 from sslbench.encoders.options import INPUT_KEYS, EncoderSettings, apply_input_settings
-from sslbench.encoders.releases import RELEASES, fetch_release
-from sslbench.encoders.strict import some_of
-from sslbench.errors import UsageError, unknown_name
+from sslbench.errors import UsageError, some_of, unknown_name
+from sslbench.files import plain_name
+from sslbench.releases import RELEASES, fetch_release
 from sslbench.settings import Overrides, flatten, parse_overrides, validate
 
-_RUN_CHECKPOINT = "checkpoint.pth"
 _SCHEMES = (f"{RANDOM}:", "timm:", "hf:")
 
 
@@ -73,7 +72,7 @@ def open_source(source: str | Path, settings: Mapping[str, Any]) -> Checkpoint:
         raise UsageError("The name of the weights is empty. Give a file or a model's name.")
     path = Path(source).expanduser()
     if isinstance(source, str) and source in RELEASES:
-        if path.is_file() or (path / _RUN_CHECKPOINT).is_file():
+        if path.is_file() or (path / RUN_CHECKPOINT).is_file():
             warn(f"'{source}' is the official release. For your own of that name, give ./{source}.")
         checkpoint = open_checkpoint(
             fetch_release(source), {**RELEASES[source].settings, **settings}
@@ -81,12 +80,12 @@ def open_source(source: str | Path, settings: Mapping[str, Any]) -> Checkpoint:
         checkpoint.record |= {"name": source, "release": source}
         return checkpoint
     if path.is_dir():
-        if not (path / _RUN_CHECKPOINT).is_file():
+        if not (path / RUN_CHECKPOINT).is_file():
             raise UsageError(
-                f"{source} is a folder with no {_RUN_CHECKPOINT}. Name a file of weights, or "
+                f"{source} is a folder with no {RUN_CHECKPOINT}. Name a file of weights, or "
                 f"for a transformers model give hf:{source}."
             )
-        path /= _RUN_CHECKPOINT
+        path /= RUN_CHECKPOINT
     if path.is_file():
         return open_checkpoint(path, settings)
     if re.match(r"https?://", str(source)):
@@ -183,7 +182,7 @@ def _from_name(source: str, branch: str | None, settings: dict[str, Any]) -> Enc
             source = f"hf:{Path(name).resolve().name}"
         arch = str(encoder.model.arch).removeprefix(f"{scheme}:")
         notice(f"{source}: {arch}, {encoder.model.pooling} pooling")
-    encoder.model.name, encoder.model.source = re.sub(r"[^\w.-]+", "-", source), source
+    encoder.model.name, encoder.model.source = plain_name(source), source
     return encoder
 
 

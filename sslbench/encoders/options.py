@@ -5,21 +5,21 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from sslbench.encoders.encoder import IMAGENET_MEAN, IMAGENET_STD, Encoder
+from sslbench.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD
+from sslbench.encoders.encoder import Encoder
 from sslbench.errors import UsageError
-from sslbench.settings import Settings, validate
+from sslbench.settings import Probability, Settings, validate
 
 INPUT_KEYS = frozenset({"mean", "std", "input_size"})
 """The settings that apply to every encoder. The others describe a network found in a file."""
 
-_Fraction = Annotated[float, Field(ge=0, le=1)]
 _Depth = Annotated[int, Field(ge=1, le=200)]
 
 
 class EncoderSettings(Settings):
     """``--set encoder.KEY=VALUE``. A key that is set overrides the release's or the file's own."""
 
-    mean: tuple[_Fraction, _Fraction, _Fraction] = IMAGENET_MEAN
+    mean: tuple[Probability, Probability, Probability] = IMAGENET_MEAN
     """Subtracted from RGB in [0, 1]."""
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = IMAGENET_STD
     input_size: PositiveInt | None = None

@@ -1,14 +1,12 @@
 """Loading every tensor that a network needs, and no other, or saying which is at fault."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor, nn
 
 from sslbench.encoders.encoder import COUNTER
-from sslbench.errors import UsageError
-
-_MOST_NAMED = 3
+from sslbench.errors import UsageError, some_of
 
 
 def load_strictly(
@@ -54,10 +52,3 @@ def _checked(name: str, tensor: Tensor, like: Tensor) -> Tensor:
     else:
         return tensor
     raise UsageError(f"the tensor {name} {problem}. Use another checkpoint.")
-
-
-def some_of(names: Iterable[str], most: int = _MOST_NAMED) -> str:
-    """The first few names, and a count of the rest."""
-    listed = list(names)
-    rest = f" and {len(listed) - most} more" if len(listed) > most else ""
-    return ", ".join(listed[:most]) + rest

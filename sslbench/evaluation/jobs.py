@@ -10,12 +10,12 @@ from sslbench.console import notice, warn
 from sslbench.data.dataset import Dataset
 from sslbench.data.sources import EMBEDDED, DatasetAbsent, dataset_name, is_present, open_dataset
 from sslbench.encoders.cache import content_key
-from sslbench.encoders.lockstep import describe, first_then_others
 from sslbench.encoders.requests import Request
 from sslbench.errors import UsageError
 from sslbench.evaluation.benchmark import Arrays, Benchmark, NotApplicable, Outcome
 from sslbench.evaluation.suites import Entry
 from sslbench.locations import data_root
+from sslbench.lockstep import describe, first_then_others
 from sslbench.reporting.schema import Score
 
 _SINGLE_RUN = "With one fit or draw, intervals and tests leave out the variation between them."

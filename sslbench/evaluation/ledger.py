@@ -10,9 +10,9 @@ from pydantic import JsonValue
 from sslbench import distributed
 from sslbench.console import is_first_process, notice, printable, warn
 from sslbench.encoders.cache import content_key
-from sslbench.encoders.lockstep import on_first
 from sslbench.evaluation.suites import catalogue
 from sslbench.evaluation.uncertainty import average
+from sslbench.lockstep import on_first
 from sslbench.reporting.schema import Metric, Model, Score
 from sslbench.reporting.store import add_score, read_result
 

@@ -16,7 +16,6 @@ from sslbench.encoders.encoder import Encoder
 from sslbench.encoders.extraction import Extractor
 from sslbench.encoders.inference import ExtractionSettings
 from sslbench.encoders.loading import load_encoder, read_settings
-from sslbench.encoders.lockstep import first_then_others, on_first
 from sslbench.encoders.options import INPUT_KEYS
 from sslbench.errors import RunError, UsageError
 from sslbench.evaluation.benchmark import Arrays, ImageBenchmark, NotApplicable
@@ -42,6 +41,7 @@ from sslbench.evaluation.models import (
 from sslbench.evaluation.runner import Runner, score_arrays
 from sslbench.evaluation.suites import Entry, resolve_suite
 from sslbench.files import make_folder
+from sslbench.lockstep import first_then_others, on_first
 from sslbench.reporting.schema import Model
 from sslbench.settings import Overrides, parse_overrides, validate
 

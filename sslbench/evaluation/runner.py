@@ -17,7 +17,6 @@ import torch
 from sslbench.encoders.cache import content_key, exclusive
 from sslbench.encoders.extraction import Extractor
 from sslbench.encoders.inference import exact_float32
-from sslbench.encoders.lockstep import first_then_others, on_all, on_first
 from sslbench.errors import UsageError
 from sslbench.evaluation.benchmark import Arrays, Context, ImageBenchmark
 from sslbench.evaluation.feature_files import save_features
@@ -26,6 +25,7 @@ from sslbench.evaluation.ledger import Ledger
 from sslbench.evaluation.uncertainty import Resampler
 from sslbench.files import make_folder, write_text
 from sslbench.locations import cache_root
+from sslbench.lockstep import first_then_others, on_all, on_first
 from sslbench.reporting.schema import Score
 
 _SCORING_PACKAGES = ("benchmarks", "clustering", "evaluation", "transfer")

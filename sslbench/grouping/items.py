@@ -1,7 +1,6 @@
 """What is clustered: every image of some data, or every row of a file of features."""
 
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,13 +8,14 @@ from pathlib import Path
 import numpy as np
 
 from sslbench.console import notice
-from sslbench.data.arrays import SUFFIXES, role_of
+from sslbench.data.arrays import shards_in
 from sslbench.data.dataset import Dataset, Images, Split
 from sslbench.data.images import FileImages
-from sslbench.data.listing import list_files, normalised
+from sslbench.data.listing import list_files, natural_order, normalised
 from sslbench.data.paths import PathList
 from sslbench.data.sources import dataset_name, open_dataset
 from sslbench.data.splitting import ROLES, stratified_split
+from sslbench.files import absolute
 from sslbench.grouping.joined import JoinedSplits, image_names
 
 Label = str | int | None
@@ -48,11 +48,10 @@ class Items:
 
 def open_images(source: str | Path, *, download: bool, skip_corrupt: bool) -> Items:
     """All the images, whatever their split."""
-    folder = Path(os.path.abspath(os.path.expanduser(source)))  # noqa: PTH100, PTH111
+    folder = absolute(source)
     if source and dataset_name(source) is None and folder.is_dir():
         listing = list_files(folder)
-        has_shards = any(role_of(n) and n.lower().endswith(SUFFIXES) for n in listing.others)
-        if listing.images and not (has_shards and len(listing.images) <= len(listing.others)):
+        if listing.images and not shards_in(listing):
             if listing.others:
                 notice(f"Files that are not images are left out: {len(listing.others):,}.")
             return _from_folder(folder, listing.images, skip_corrupt)
@@ -117,11 +116,7 @@ def _from_dataset(dataset: Dataset) -> Items:
         keys = (key for key, split in by_name.items() for _ in range(len(split)))
         names = [f"{key}/{name}" for key, name in zip(keys, names, strict=True)]
     # Where test images were held out of one list, sorting puts them back.
-    joined = JoinedSplits(splits, _natural_order if len(splits) > 1 and not names_repeat else None)
+    joined = JoinedSplits(splits, natural_order if len(splits) > 1 and not names_repeat else None)
     return Items(
         dataset.name, joined.arrange(names), joined.arrange(labels), joined, dataset.skipped_images
     )
-
-
-def _natural_order(name: str) -> str:
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)

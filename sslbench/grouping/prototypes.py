@@ -6,6 +6,7 @@ import torch
 
 from sslbench import plugins
 from sslbench.encoders.backbones import build_backbone
+from sslbench.encoders.checkpoints import RUN_CHECKPOINT
 from sslbench.errors import UsageError
 from sslbench.settings import validate
 from sslbench.training.checkpoint import read_checkpoint
@@ -25,7 +26,7 @@ def open_method(weights: object, reference: str | None) -> Method:
     if not (isinstance(weights, str | Path) and (path := Path(weights).expanduser()).exists()):
         name = weights if isinstance(weights, str | Path) else "A module"
         raise UsageError(f"{name} is no file or run's folder. {_ADVICE}")
-    state = read_checkpoint(path / "checkpoint.pth" if path.is_dir() else path, _ADVICE)
+    state = read_checkpoint(path / RUN_CHECKPOINT if path.is_dir() else path, _ADVICE)
     trained_with = state["config"]["method"]["name"]
     if reference is None and plugins.is_file_reference(trained_with):
         raise UsageError(

@@ -17,11 +17,10 @@ from sslbench.encoders.cache import Features
 from sslbench.encoders.extraction import Extractor
 from sslbench.encoders.inference import ExtractionSettings
 from sslbench.encoders.loading import load_encoder
-from sslbench.encoders.lockstep import first_then_others, on_first
 from sslbench.encoders.options import EncoderSettings
 from sslbench.encoders.requests import Request
 from sslbench.errors import UsageError
-from sslbench.files import make_folder, write_text
+from sslbench.files import make_folder, plain_name, write_text
 from sslbench.grouping import algorithms
 from sslbench.grouping.algorithms import MOST_CLUSTERS, Assignment, KMeansSettings
 from sslbench.grouping.features import read_features
@@ -29,6 +28,7 @@ from sslbench.grouping.gallery import GallerySettings, render_gallery
 from sslbench.grouping.items import Items, open_images
 from sslbench.grouping.prototypes import open_method
 from sslbench.grouping.summary import ALGORITHM_TITLES, Algorithm, Summary, agreement
+from sslbench.lockstep import first_then_others, on_first
 from sslbench.reporting.escaping import csv_table
 from sslbench.reporting.schema import Model
 from sslbench.settings import Overrides, Settings, parse_overrides, validate
@@ -195,7 +195,7 @@ def _warn_of_idle_settings(plan: _Plan, *, has_encoder: bool) -> None:
 def _make_output_folder(out: str | Path | None, source: str | Path, plan: _Plan, name: str) -> Path:
     how = f"k{plan.k}" if plan.k else plan.algorithm
     how += f"-seed{plan.seed}" if plan.seed else ""
-    default = Path("clusters", re.sub(r"[^\w.-]+", "-", name)[:60].lstrip(".") + f"-{how}")
+    default = Path("clusters", plain_name(name)[:60].lstrip(".") + f"-{how}")
     folder = Path(out).expanduser() if out else default
     for path in (folder / file for file in (ASSIGNMENTS, SUMMARY, GALLERY)):
         if path.is_dir() or path.resolve() == Path(source).expanduser().resolve():

@@ -5,8 +5,8 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sslbench.encoders.releases import RELEASES
 from sslbench.files import read_text
+from sslbench.releases import RELEASES
 from sslbench.reporting.inputs import unused_name
 from sslbench.reporting.schema import Metric
 from sslbench.reporting.table import Cell, Protocol, Row, Table

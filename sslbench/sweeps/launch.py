@@ -10,8 +10,8 @@ from contextlib import suppress
 
 from sslbench.console import notice
 from sslbench.errors import Interrupted, RunError
+from sslbench.stopping import StopRequest
 from sslbench.sweeps.shares import Share
-from sslbench.training.stopping import StopRequest
 
 _POLL_SECONDS = 0.2
 

@@ -10,11 +10,11 @@ from sslbench.errors import RunError, UsageError
 from sslbench.evaluation.suites import resolve_suite
 from sslbench.files import write_text
 from sslbench.settings import Overrides, merge, parse_overrides
+from sslbench.stopping import StopRequest
 from sslbench.sweeps.grid import expand, read_sweep
 from sslbench.sweeps.launch import launch, raise_if_stopped
 from sslbench.sweeps.plan import Job, Planner
 from sslbench.sweeps.shares import Share, divide_machine
-from sslbench.training.stopping import StopRequest
 
 
 def sweep(

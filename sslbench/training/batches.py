@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from sslbench.data.dataset import Images
-from sslbench.data.loader import Request, ViewLoader
+from sslbench.data.loader import ViewLoader, ViewRequest
 from sslbench.data.views import ViewSettings
 from sslbench.devices import send
 from sslbench.distributed import rank
@@ -97,9 +97,9 @@ class BatchStream:
     def read(self, numbers: range, rehearsal: bool = False) -> Generator[Batch, None, None]:
         """These batches, in order. A ``rehearsal`` has the same images in other views."""
 
-        def requests() -> Iterator[Request]:
+        def requests() -> Iterator[ViewRequest]:
             for position in map(self._plan.position, numbers):
-                yield Request((self._seed, position.epoch, rehearsal), self._indices(position))
+                yield ViewRequest((self._seed, position.epoch, rehearsal), self._indices(position))
 
         with closing(self._loader.load(requests())) as loaded:
             for position, views in zip(map(self._plan.position, numbers), loaded, strict=True):

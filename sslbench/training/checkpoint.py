@@ -5,21 +5,19 @@ from typing import Any
 
 import torch
 
+from sslbench.encoders.checkpoints import OWN_FORMAT, OWN_VERSION
 from sslbench.errors import RunError, UsageError
 from sslbench.files import atomic_path
 from sslbench.training.config import Config
 from sslbench.training.method import Method
-
-FORMAT = "sslbench"
-VERSION = 1
 
 
 def describe(method: Method, config: Config) -> dict[str, Any]:
     """The entries with which a checkpoint is evaluated, and its method rebuilt."""
     prefixes = {module: f"{name}." for name, module in method.named_modules()}
     return {
-        "format": FORMAT,
-        "version": VERSION,
+        "format": OWN_FORMAT,
+        "version": OWN_VERSION,
         "config": config.model_dump(mode="json"),
         "seed": config.seed,
         "caveat": method.caveat,
@@ -55,8 +53,8 @@ def read_checkpoint(path: Path, advice: str) -> dict[str, Any]:
         state = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # A damaged pickle can raise anything.
         raise UsageError(f"{path} is damaged, or no checkpoint of sslbench. {advice}") from error
-    if not isinstance(state, dict) or state.get("format") != FORMAT or "optimizer" not in state:
+    if not isinstance(state, dict) or state.get("format") != OWN_FORMAT or "optimizer" not in state:
         raise UsageError(f"{path} holds weights, but not the state of an sslbench run. {advice}")
-    if state["version"] > VERSION:
+    if state["version"] > OWN_VERSION:
         raise UsageError(f"{path} was written by a later sslbench. Upgrade to open it.")
     return state

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from sslbench import distributed
 from sslbench.errors import Interrupted, RunError
+from sslbench.stopping import StopRequest
 from sslbench.training.batches import BatchStream
 from sslbench.training.checkpoint import describe, write_checkpoint
 from sslbench.training.method import Batch
@@ -18,7 +19,6 @@ from sslbench.training.monitor import Monitor
 from sslbench.training.probe import Probe
 from sslbench.training.resolve import Run
 from sslbench.training.run_folder import Record
-from sslbench.training.stopping import StopRequest
 from sslbench.training.trainer import Trainer
 
 # Reading the loss waits for the device, so it happens on a timer.
@@ -100,14 +100,13 @@ class Loop:
         self.step += 1
 
     def _agree(self, signal_number: int) -> tuple[int, bool, bool]:
-        """Any process's signal, and whether either timer is up on any. This stays on the host."""
+        """Any process's signal, and whether either timer is up on any."""
         now, minutes = time.monotonic(), self._run.config.runtime.checkpoint_minutes
         timers = (
             now - self._read_at > _SECONDS_BETWEEN_READINGS,
             now - self._saved_at > 60 * minutes,
         )
-        votes = distributed.all_gather(torch.tensor([[signal_number, *timers]]))
-        signal_number, read, save = votes.amax(0).tolist()
+        signal_number, read, save = distributed.all_max(signal_number, *timers)
         return signal_number, bool(read), bool(save)
 
     def _read_terms(self) -> None:

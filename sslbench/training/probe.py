@@ -12,8 +12,8 @@ from sslbench import distributed
 from sslbench.clustering.metrics import effective_rank
 from sslbench.clustering.neighbours import nearest_neighbours, weighted_vote
 from sslbench.data.dataset import Images, Split
-from sslbench.data.loader import SMALL_SIDE, ignore_stop_signals, spare_cores
-from sslbench.data.preprocessing import CentreCrop, Preprocessing, normalise
+from sslbench.data.loader import LARGEST_SMALL_SIDE, ignore_stop_signals, spare_cores
+from sslbench.data.preprocessing import CentreCrop, Preprocessing, normalise_pixels
 from sslbench.devices import autocast, send
 from sslbench.errors import UsageError
 from sslbench.training.method import Method
@@ -50,7 +50,7 @@ class Probe:
         size = 2 * trainer.plan.batch_size
         batches = [range(len(own))[start : start + size] for start in range(0, len(own), size)]
         self._pixels: Iterable[Any]
-        if config.views.size <= SMALL_SIDE:
+        if config.views.size <= LARGEST_SMALL_SIDE:
             self._pixels = [views[batch] for batch in batches]
         else:
             self._pixels = DataLoader(
@@ -85,12 +85,12 @@ class Probe:
         """(N, D) for each branch, from all processes."""
         trainer, device = self._trainer, self._trainer.device
         backbones = trainer.method.backbones()
-        mean, std = torch.tensor([trainer.config.views.mean, trainer.config.views.std]).to(device)
+        views = trainer.config.views
         parts: dict[str, list[Tensor]] = {name: [] for name in backbones}
         for pixels in self._pixels:
             if isinstance(pixels, UsageError):
                 raise pixels
-            images = normalise(send(pixels, device), mean, std)
+            images = normalise_pixels(send(pixels, device), views.mean, views.std)
             for name, backbone in backbones.items():
                 # `forward` itself, so that a compiled backbone is not compiled again for this.
                 with autocast(device, trainer.dtype):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from sslbench.data.dataset import Dataset, Images
-from sslbench.data.loader import SMALL_SIDE
+from sslbench.data.loader import LARGEST_SMALL_SIDE
 from sslbench.encoders.backbones import BackboneSettings
 from sslbench.errors import UsageError, unknown_name
 from sslbench.settings import merge, read_yaml, validate
@@ -28,7 +28,7 @@ def default_recipe(dataset: Dataset, device: torch.device) -> str:
 
 def _are_small(images: Images) -> bool:
     sample = range(0, len(images), max(len(images) // 16, 1))
-    return all(min(images.load(index).size) <= SMALL_SIDE for index in sample)
+    return all(min(images.load(index).size) <= LARGEST_SMALL_SIDE for index in sample)
 
 
 def default_encoder_shape(

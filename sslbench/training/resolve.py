@@ -2,20 +2,19 @@
 
 import hashlib
 import json
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from sslbench import plugins
 from sslbench.console import notice
-from sslbench.data.dataset import ArrayImages, Dataset, Split
+from sslbench.data.dataset import Dataset, Split
 from sslbench.data.sources import is_present
 from sslbench.errors import UsageError
+from sslbench.files import plain_name
 from sslbench.locations import data_root
 from sslbench.settings import flatten, merge, validate
 from sslbench.training.batches import Plan
@@ -23,8 +22,6 @@ from sslbench.training.config import Config, config_type
 from sslbench.training.method import Method
 from sslbench.training.recipes import default_recipe, recipe_values
 from sslbench.training.run_folder import RunFolder
-
-_HASHED_FILES = 1000
 
 
 @dataclass(frozen=True)
@@ -84,7 +81,7 @@ def resolve(
         _refuse_changes(folder, _portable(before), _portable(merge(before, identity)))
     config = validate(config_type(method), merge(defaults, given, identity))
 
-    data_id = _data_id(split)
+    data_id = split.sampled_digest
     if saved and "model" not in saved:  # It ended before its first save, so nothing is at stake.
         saved = None
     if saved:
@@ -128,7 +125,7 @@ def _default_folder(asked: dict[str, Any]) -> Path:
     method = _method_reference(asked, {}).rpartition(":")[2].lower()
     data = Path(str(asked.get("data") or _default_data())).expanduser().resolve().stem
     seed = f"-seed{asked['seed']}" if asked.get("seed") else ""
-    return Path("runs", re.sub(r"[^\w.-]+", "-", f"{method}-{data}{seed}"))
+    return Path("runs", plain_name(f"{method}-{data}{seed}"))
 
 
 def _portable(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -172,16 +169,6 @@ def _refuse_other_conditions(
         )
 
 
-def _data_id(split: Split) -> str:
-    """Arrays whole; of files, every name but only some contents, so that a run starts quickly."""
-    images = split.images
-    if isinstance(images, ArrayImages):
-        return images.digest()
-    sample = np.arange(0, len(images), max(len(images) // _HASHED_FILES, 1))
-    names = "\0".join(map(images.name, range(len(images))))
-    return _hash([names, images.select(sample).digest()])
-
-
 def _changes_to_recipe(config: Config, defaults: dict[str, Any]) -> dict[str, Any]:
     identity = {"method.name": config.method.name, "data": "", "recipe": config.recipe}
     try:
@@ -197,9 +184,6 @@ def _group(config: Config, changed: dict[str, Any], data_id: str, processes: int
     """Readable where it can be, and made unique by a hash of everything but the seed."""
     words = [config.method.name.rpartition(":")[2]]
     words += [f"{key.rpartition('.')[2]}={Path(str(v)).name}" for key, v in changed.items()][:3]
-    unique = _hash([_experiment(config) | {"seed": None}, data_id, processes])
+    facts = json.dumps([_experiment(config) | {"seed": None}, data_id, processes], sort_keys=True)
+    unique = hashlib.sha256(facts.encode()).hexdigest()
     return f"{' '.join(words)} #{unique[:6]}"
-
-
-def _hash(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

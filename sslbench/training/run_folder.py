@@ -9,6 +9,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from sslbench.distributed import rank
+from sslbench.encoders.checkpoints import RUN_CHECKPOINT
 from sslbench.errors import UsageError
 from sslbench.files import PARTIAL_SUFFIX, make_folder, write_text
 from sslbench.settings import read_yaml
@@ -28,7 +29,7 @@ class RunFolder:
         self.path = path
         self.config = path / "config.yaml"
         self.metrics = path / "metrics.jsonl"
-        self.checkpoint = path / "checkpoint.pth"
+        self.checkpoint = path / RUN_CHECKPOINT
 
     def refuse_if_used(self) -> None:
         for file in (self.checkpoint, self.metrics, self.config):

@@ -6,13 +6,12 @@ from contextlib import nullcontext
 from enum import IntEnum
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from sslbench import distributed
-from sslbench.devices import autocast, network_dtype
+from sslbench.devices import autocast, network_dtype, seed_generators
 from sslbench.encoders.backbones import build_backbone, feature_width
 from sslbench.encoders.loading import load_encoder
 from sslbench.errors import UsageError
@@ -32,17 +31,9 @@ class _Moment(IntEnum):
     BATCH = 3
 
 
-def _seed(device: torch.device, *key: int) -> None:
-    """Set the global generators from a key, so that no random state needs saving."""
-    seed = int(np.random.SeedSequence(key).generate_state(1, np.uint64)[0])
-    torch.default_generator.manual_seed(seed)
-    if device.type in ("cuda", "mps"):
-        torch.get_device_module(device).manual_seed(seed)
-
-
 def build_method(kind: type[Method], config: Config, plan: Plan, init: str | None = None) -> Method:
     """The method on the CPU, the same on every process. ``init`` names its backbone's weights."""
-    _seed(torch.device("cpu"), config.seed, _Moment.BUILD)
+    seed_generators(torch.device("cpu"), config.seed, _Moment.BUILD)
     backbone = build_backbone(config.backbone)
     if init:
         _initialise(backbone, init, config.backbone.arch)
@@ -145,7 +136,7 @@ class Trainer:
         )
 
     def _seed(self, moment: _Moment, count: int) -> None:
-        _seed(self.device, self.config.seed, moment, count, distributed.rank())
+        seed_generators(self.device, self.config.seed, moment, count, distributed.rank())
 
     def state_dict(self) -> dict[str, Any]:
         """All state, complete on the first process. Every process must call this."""

@@ -1,7 +1,7 @@
 """BatchNorm over a batch that is spread over processes.
 
-``nn.SyncBatchNorm`` does not run on a CPU, waits for the GPU in every layer, and cannot replace
-subclasses that add an activation, as many of timm's do.
+``nn.SyncBatchNorm`` does not run on a CPU, and knows only the layers that it replaces, where an
+encoder may be any module. The trainer, which builds its networks, keeps it for its speed.
 """
 
 from collections.abc import Callable

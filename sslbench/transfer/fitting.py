@@ -13,11 +13,11 @@ import torch
 
 from sslbench import distributed
 from sslbench.console import notice, progress
-from sslbench.devices import send
+from sslbench.devices import seed_generators, send
 from sslbench.encoders.inference import exact_float32
-from sslbench.encoders.lockstep import on_all, on_first
 from sslbench.errors import Interrupted, RunError
-from sslbench.training.stopping import StopRequest
+from sslbench.lockstep import on_all, on_first
+from sslbench.stopping import StopRequest
 from sslbench.transfer.backbones import Backbone
 from sslbench.transfer.job import Job, own_share
 from sslbench.transfer.learner import Learner, initial_weight
@@ -107,7 +107,7 @@ class _Loop:
                 share, counts = own_share(batch)
                 labels = send(job.split.labels[job.rows[share]].astype(np.int64), device)
                 inputs = on_all(partial(next, feed))
-                self._seed_dropout(epoch)
+                seed_generators(device, *job.key, epoch, self._step, distributed.rank())
                 self._losses += len(batch) * self._learner.step(inputs, labels, len(batch), counts)
                 self._step += 1
                 bar.advance(task)
@@ -124,20 +124,12 @@ class _Loop:
                 stop_signal,
             )
 
-    def _seed_dropout(self, epoch: int) -> None:
-        """Derived from the step, so that no random state needs saving."""
-        key = (*self._job.key, epoch, self._step, distributed.rank())
-        seed, device = int(np.random.SeedSequence(key).generate_state(1)[0]), self._backbone.device
-        torch.default_generator.manual_seed(seed)
-        if device.type != "cpu":
-            torch.get_device_module(device).manual_seed(seed)
-
     def _agree(self, signal_number: int) -> tuple[int, bool]:
-        """Any process's signal, and whether a save is due on any. This stays on the host."""
+        """Any process's signal, and whether a save is due on any."""
         minutes = (time.monotonic() - self._saved_at) / 60
-        vote = (signal_number, minutes >= self._backbone.settings.checkpoint_minutes)
-        signals, timers = zip(*distributed.gather_objects(vote), strict=True)
-        return max(signals), any(timers)
+        is_due = minutes >= self._backbone.settings.checkpoint_minutes
+        signal_number, save = distributed.all_max(signal_number, is_due)
+        return signal_number, bool(save)
 
     def _save(self) -> None:
         self._losses = distributed.all_mean(self._losses)

@@ -4,6 +4,7 @@ import os
 
 import torch
 
+from sslbench.distributed import local_processes
 from sslbench.errors import UsageError
 
 
@@ -12,8 +13,7 @@ def require_memory(needed: int, device: torch.device, what: str, advice: str) ->
     if device.type == "cuda":
         total = torch.cuda.get_device_properties(device).total_memory
     elif hasattr(os, "sysconf"):
-        processes = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-        total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // processes
+        total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // local_processes()
     else:
         return
     if needed > total:

@@ -9,9 +9,9 @@ import torch
 
 from sslbench import distributed
 from sslbench.console import warn
-from sslbench.encoders.lockstep import on_first
 from sslbench.errors import RunError
 from sslbench.files import atomic_path
+from sslbench.lockstep import on_first
 
 
 def save_state(path: Path, state: dict[str, Any]) -> None:

@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from sslbench.clustering.metrics import places_of_truth
 from sslbench.encoders.cache import Features
 from sslbench.evaluation.uncertainty import Resampler
 from sslbench.reporting.schema import Metric
@@ -56,14 +57,6 @@ class Fit:
     best: Marks
 
 
-def places_of_truth(logits: Tensor, labels: Tensor) -> Tensor:
-    """(H, N) uint8 from (H, N, classes) and (N,). A tie goes to the lower class; NaN is wrong."""
-    own = logits.gather(2, labels.expand(len(logits), -1)[..., None])
-    comes_first = torch.arange(logits.shape[2], device=labels.device) < labels[:, None]
-    places = torch.where(comes_first, logits >= own, logits > own).sum(2).clamp(max=TOP)
-    return torch.where(logits.isnan().any(2), TOP, places).to(torch.uint8)
-
-
 @torch.no_grad()
 def mark(
     model: Classifier,
@@ -83,7 +76,7 @@ def mark(
         )
         for start in range(0, len(labels), rows)
     ]
-    places = torch.cat(blocks, 1).cpu()
+    places = torch.cat(blocks, 1).clamp_(max=TOP).to(torch.uint8).cpu()
     head = int(torch.where(is_finite, (places == 0).sum(1), -1).argmax())
     diverged = int((~is_finite).sum())
     return Marks(epoch, head, float(losses[head]), places[head].numpy().tobytes(), diverged)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sslbench.data.loader import Request, ViewLoader
+from sslbench.data.loader import ViewLoader, ViewRequest
 from sslbench.data.views import ViewGroup, ViewSettings
 from sslbench.encoders.encoder import Encoder
 from sslbench.transfer.job import Job, Rows, own_share
@@ -58,7 +58,7 @@ class TrainViews:
         """For each batch, this process's share in pieces (n, 3, S, S), which must all be taken."""
         shares = [own_share(batch)[0] for batch in batches]
         pieces = [np.split(rows, range(self._piece, len(rows), self._piece)) for rows in shares]
-        requests = (Request((*self._key, epoch), rows) for batch in pieces for rows in batch)
+        requests = (ViewRequest((*self._key, epoch), rows) for batch in pieces for rows in batch)
         with closing(self._loader.load(requests)) as loaded:
             for batch in pieces:
                 yield (views[0][0] for views in islice(loaded, len(batch)))

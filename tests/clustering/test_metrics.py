@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics
 
-from sslbench.clustering.metrics import cluster_scores, effective_rank, item_scores
+from sslbench.clustering.metrics import cluster_scores, effective_rank, item_scores, places_of_truth
 
 REFERENCES = {
     "nmi": metrics.normalized_mutual_info_score,
@@ -58,3 +59,16 @@ def test_effective_rank(shape):
     assert effective_rank(features) == pytest.approx(np.prod(shares**-shares), rel=1e-5)
     assert effective_rank(np.ones(shape)) == pytest.approx(1, abs=1e-4)
     assert effective_rank(np.zeros(shape)) == 0
+
+
+@given(st.integers(0, 1000), st.integers(2, 9))
+def test_places_are_those_of_a_stable_sort(seed, classes):
+    random = np.random.RandomState(seed)
+    scores, labels = random.randint(3, size=(2, 30, classes)), random.randint(classes, size=30)
+    expected = (np.argsort(-scores, kind="stable") == labels[:, None]).argmax(2)
+    found = places_of_truth(torch.tensor(scores).float(), torch.tensor(labels))
+    assert found.tolist() == expected.tolist()
+
+
+def test_nan_is_never_right():
+    assert places_of_truth(torch.full((2, 3), torch.nan), torch.arange(2)).tolist() == [3, 3]

@@ -6,10 +6,14 @@ from hypothesis import strategies as st
 from PIL import Image
 from torchvision import transforms
 
-from sslbench.data.preprocessing import CentreCrop, Squash, Thumbnail, normalise
-from sslbench.encoders.encoder import IMAGENET_MEAN, IMAGENET_STD
-
-MEAN, STD = torch.tensor(IMAGENET_MEAN), torch.tensor(IMAGENET_STD)
+from sslbench.data.preprocessing import (
+    IMAGENET_MEAN,
+    IMAGENET_STD,
+    CentreCrop,
+    Squash,
+    Thumbnail,
+    normalise_pixels,
+)
 
 
 def noise(width, height):
@@ -19,7 +23,7 @@ def noise(width, height):
 
 
 def as_input(image):
-    return normalise(torch.from_numpy(np.array(image))[None], MEAN, STD)
+    return normalise_pixels(torch.from_numpy(np.array(image))[None], IMAGENET_MEAN, IMAGENET_STD)
 
 
 @given(st.integers(8, 400), st.integers(8, 400), st.sampled_from(["bilinear", "bicubic"]))

@@ -13,7 +13,7 @@ from torchvision.transforms import functional as TF
 from sslbench.data import photometric
 from sslbench.data.crops import CROP_DRAWS, crop_batch, crop_image, draw_boxes
 from sslbench.data.dataset import ArrayImages
-from sslbench.data.loader import Cropper, Request, ViewLoader
+from sslbench.data.loader import Cropper, ViewLoader, ViewRequest
 from sslbench.data.views import ViewSettings, uniform_draws
 
 CPU = torch.device("cpu")
@@ -39,7 +39,7 @@ def assert_within_levels(found, expected, levels):
 
 def load(images, settings, indices, key=(0, 0)):
     loader = ViewLoader(ArrayImages(np.stack(images)), settings, CPU, workers=0)
-    return next(loader.load([Request(key, np.asarray(indices))]))
+    return next(loader.load([ViewRequest(key, np.asarray(indices))]))
 
 
 @pytest.mark.parametrize("size", [(500, 375), (32, 32), (300, 20)])
@@ -169,6 +169,6 @@ def test_workers_and_the_device_take_the_same_crops():
     images = list(map(picture, range(4)))
     plain = {"jitter": 0, "grayscale": 0, "blur": (0, 0, 0), "solarize": (0, 0, 0), **UNSCALED}
     settings = ViewSettings(size=16, local_size=8, **plain)
-    crops = Cropper(images, settings)[Request((0, 0), np.arange(4))]
+    crops = Cropper(images, settings)[ViewRequest((0, 0), np.arange(4))]
     expected = [group.permute(0, 1, 4, 2, 3) / 255 for group in crops]
     assert_within_levels(list(load(images, settings, range(4))), expected, 1.2)

@@ -10,7 +10,7 @@ import pytest
 
 from sslbench import RunError, UsageError, load_encoder
 from sslbench.encoders.loading import read_settings
-from sslbench.encoders.releases import RELEASES, release_path
+from sslbench.releases import RELEASES, release_path
 
 SWAV = "swav-800ep"
 
@@ -78,5 +78,5 @@ def test_releases_have_valid_settings_and_rows_of_published_scores():
 
 
 def test_the_list_needs_no_torch():
-    code = "import sys, sslbench.encoders.releases; sys.exit('torch' in sys.modules)"
+    code = "import sys, sslbench.releases; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -15,10 +15,9 @@ from torchvision import transforms
 from sslbench import RunError, UsageError, load_encoder
 from sslbench.data.edits import strong_edit
 from sslbench.data.images import FileImages
-from sslbench.data.preprocessing import CentreCrop, Squash, Thumbnail
+from sslbench.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD, CentreCrop, Squash, Thumbnail
 from sslbench.data.sources import open_dataset
 from sslbench.encoders import extraction
-from sslbench.encoders.encoder import IMAGENET_MEAN, IMAGENET_STD
 from sslbench.encoders.extraction import Extractor
 from sslbench.encoders.inference import ExtractionSettings, fastest
 from sslbench.encoders.requests import Request

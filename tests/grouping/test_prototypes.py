@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import sslbench
-from sslbench.data.preprocessing import CentreCrop, normalise
+from sslbench.data.preprocessing import CentreCrop, normalise_pixels
 from sslbench.data.sources import open_dataset
 from sslbench.grouping.prototypes import open_method
 
@@ -31,7 +31,7 @@ def test_clusters_are_the_teachers_best_prototypes(trained):
     pixels = torch.tensor(np.stack([view(images.load(row)) for row in range(24)]))
     teacher = open_method("run", None).teacher
     with torch.no_grad():
-        features = teacher.backbone(normalise(pixels, *torch.tensor([encoder.mean, encoder.std])))
+        features = teacher.backbone(normalise_pixels(pixels, encoder.mean, encoder.std))
         confidence, clusters = teacher.scores(teacher.head(features)).softmax(1).max(1)
     assert found.assignments.cluster.tolist() == clusters.tolist()
     assert found.assignments.confidence.tolist() == pytest.approx(confidence.tolist(), rel=1e-3)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from sslbench.clustering.spherical import spherical_kmeans
+from sslbench.clustering.distributed_kmeans import distributed_kmeans
 from sslbench.methods import carp
 from sslbench.methods.carl import carl_loss
 from sslbench.methods.deepcluster_v2 import UNLABELLED, deepcluster_loss
@@ -75,7 +75,7 @@ def test_deepcluster_kmeans(golden_case, dtype):
     assignments, centroids = torch.full_like(case["assignments"], UNLABELLED), []
     for head, rows in enumerate(case["init_rows"]):
         bank = case["memory"][head % 2]
-        found, labels = spherical_kmeans(bank, bank[rows], case["iterations"])
+        found, labels = distributed_kmeans(bank, bank[rows], case["iterations"])
         assignments[head, case["memory_indices"]] = labels
         centroids.append(found)
     case.check(centroids=torch.stack(centroids), assignments=assignments)

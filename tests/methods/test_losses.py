@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from sslbench.clustering import sinkhorn as sinkhorn_module
+from sslbench.clustering.distributed_kmeans import distributed_kmeans
 from sslbench.clustering.sinkhorn import balanced_labels, sinkhorn
-from sslbench.clustering.spherical import spherical_kmeans
 from sslbench.methods.carp import carp_loss
 from sslbench.methods.simclr import simclr_loss
 
@@ -103,7 +103,7 @@ def test_sinkhorn_does_not_overflow_in_half_precision():
 
 def test_more_clusters_than_distinct_points_leave_the_rest_unused():
     rows = torch.eye(3)[[0, 0, 0, 1, 1, 1]]
-    centroids, labels = spherical_kmeans(rows, rows[:5], 4)
+    centroids, labels = distributed_kmeans(rows, rows[:5], 4)
     torch.testing.assert_close(centroids[labels], rows)
     torch.testing.assert_close(centroids.norm(dim=1), torch.ones(5))
     labels = balanced_labels(rows, unit(0, 20, 3), 0.05, 0.1, 100)

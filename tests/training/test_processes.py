@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from sslbench import UsageError
+from sslbench.demo import METHODS
 
 SCRIPT = Path(__file__).with_name("two_processes.py")
-METHODS = ("carp", "carl", "swav", "deepcluster-v2", "sela-v2", "dino", "simclr")
 EXACT = {"atol": 1e-10, "rtol": 1e-8}
 
 

@@ -11,13 +11,13 @@ import yaml
 
 from sslbench import RunError, UsageError
 from sslbench.errors import Interrupted
+from sslbench.stopping import StopRequest
 from sslbench.sweeps import run as sweep_run
 from sslbench.sweeps import shares
 from sslbench.sweeps.grid import SweepFile, expand, read_sweep
 from sslbench.sweeps.launch import launch
 from sslbench.sweeps.plan import Job
 from sslbench.sweeps.shares import Share, divide_machine
-from sslbench.training.stopping import StopRequest
 from sslbench.training.trainer import Trainer
 
 SHIPPED = sorted((Path(__file__).parents[2] / "sweeps").glob("carp-*.yaml"))

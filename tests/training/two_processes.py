@@ -4,8 +4,8 @@ import torch
 
 import sslbench
 from sslbench import distributed
+from sslbench.clustering.distributed_kmeans import distributed_kmeans
 from sslbench.clustering.sinkhorn import balanced_labels
-from sslbench.clustering.spherical import spherical_kmeans
 from sslbench.methods.carp import carp_loss
 from sslbench.methods.dino import dino_loss, moved_center
 from sslbench.methods.simclr import simclr_loss
@@ -40,7 +40,7 @@ def losses(carp, swav, dino):
     center = moved_center(dino["center_before"], teacher, dino["center_momentum"])
     keep("dino", dino_loss(logits, teacher, dino["center_before"], *temperatures), logits, c=center)
 
-    found["kmeans"] = spherical_kmeans(embeddings[0], prototypes[:3], 3)
+    found["kmeans"] = distributed_kmeans(embeddings[0], prototypes[:3], 3)
     found["sela"] = balanced_labels(embeddings[0], prototypes[:3], 0.1, 1e-9, 300)
     keep("simclr", simclr_loss(embeddings.requires_grad_(), 0.1), embeddings)
     return found

@@ -10,7 +10,7 @@ _CHUNK_ELEMENTS = 2**24
 
 
 @torch.no_grad()
-def spherical_kmeans(rows: Tensor, centroids: Tensor, iterations: int) -> tuple[Tensor, Tensor]:
+def distributed_kmeans(rows: Tensor, centroids: Tensor, iterations: int) -> tuple[Tensor, Tensor]:
     """Unit centroids (K, D) and this process's labels (M,), from unit rows (M, D).
 
     Every process starts from the same ``centroids``. An empty cluster keeps its centroid, where
