@@ -12,7 +12,7 @@ cifar:
   backbone.zero_init_residual: true
 
 cpu:
-  method: {prototypes: 100, hidden_width: 256, embedding_width: 64}
+  method: {prototypes: 30, hidden_width: 256, embedding_width: 64}
 
 tiny:
   method.prototypes: 32

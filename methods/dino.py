@@ -33,7 +33,10 @@ class DINO(Method):
 
     config: Config
     center: Tensor
-    collapse_advice = "a lower method.teacher_temperature, or a method.teacher_momentum nearer 1"
+    collapse_advice = (
+        "a higher method.teacher_temperature if one prototype dominates and a lower one if the "
+        "loss is at chance, or a method.teacher_momentum nearer 1"
+    )
 
     def __init__(self, config: Config, setup: Setup) -> None:
         super().__init__(config, setup)

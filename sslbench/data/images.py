@@ -57,7 +57,7 @@ class FileImages(Images):
                 "Check the files."
             )
         if len(corrupt):
-            names = some_of(map(self.name, corrupt), _MOST_NAMED)
+            names = some_of(map(self.name, corrupt.tolist()), _MOST_NAMED)
             warn(f"Skipped {len(corrupt):,} of {len(self):,} images as unreadable: {names}")
         return np.flatnonzero(decodes)
 
