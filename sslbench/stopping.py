@@ -9,11 +9,20 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class StopRequest:
-    """Within its block, ``signal_number`` is that of the stop signal received, or 0."""
+    """Within its block, ``signal_number`` is that of the stop signal received, or 0.
+
+    Launchers pass SIGTERM on more than once, but a second Ctrl-C is a person who won't wait. That
+    raises KeyboardInterrupt, and sets ``is_urgent`` for other threads.
+    """
 
     def __init__(self) -> None:
         self.signal_number = 0
+        self._interrupts = 0
         self._previous: dict[int, Any] = {}
+
+    @property
+    def is_urgent(self) -> bool:
+        return self._interrupts > 1
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
@@ -25,7 +34,7 @@ class StopRequest:
             signal.signal(number, handler)
 
     def _receive(self, number: int, _: FrameType | None) -> None:
-        # Launchers pass SIGTERM on more than once, but a second Ctrl-C is a person who won't wait.
-        if self.signal_number == number == signal.SIGINT:
-            raise KeyboardInterrupt
         self.signal_number = number
+        self._interrupts += number == signal.SIGINT
+        if self.is_urgent:
+            raise KeyboardInterrupt

@@ -5,7 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from sslbench.console import notice
@@ -41,11 +41,10 @@ def launch(words: list[str], share: Share, request: StopRequest, label: str | No
                 os.sched_setaffinity(child.pid, share.cores)
         relay = threading.Thread(target=_relay, args=(child.stderr or (), label))
         relay.start()
-        while child.poll() is None and not request.signal_number:
-            with suppress(subprocess.TimeoutExpired):
-                child.wait(_POLL_SECONDS)
-        if request.signal_number:
-            child.send_signal(signal.SIGTERM)
+        _wait(child, unless=lambda: bool(request.signal_number))
+        child.terminate()
+        _wait(child, unless=lambda: request.is_urgent)
+        child.kill()
         relay.join()
     raise_if_stopped(request)
     if child.returncode < 0:
@@ -57,6 +56,12 @@ def launch(words: list[str], share: Share, request: StopRequest, label: str | No
 def raise_if_stopped(request: StopRequest) -> None:
     if request.signal_number:
         raise Interrupted("Stopped. Run the sweep again to go on.", request.signal_number)
+
+
+def _wait(child: "subprocess.Popen[str]", unless: Callable[[], bool]) -> None:
+    while child.poll() is None and not unless():
+        with suppress(subprocess.TimeoutExpired):
+            child.wait(_POLL_SECONDS)
 
 
 def _relay(lines: Iterable[str], label: str | None) -> None:

@@ -27,7 +27,7 @@ class Job:
 
     Attributes:
         receipt: where to record that the last command succeeded.
-        after: the name of an earlier job that must end first.
+        after: the name of an earlier job that must succeed first.
     """
 
     commands: tuple[list[str], ...] = ()
@@ -106,8 +106,8 @@ class Planner:
             return Job((self._evaluate(sources, data),), after=network)
         name, run = next(iter(runs.items()))
         if jobs[name].commands or run.folder.checkpoint.exists():
-            words = self._evaluate([str(run.folder.checkpoint), RANDOM], data, [name, RANDOM])
-            return Job((words,), after=name)
+            sources = [str(run.folder.checkpoint), RANDOM]
+            return Job((self._evaluate(sources, [run.config.data], [name, RANDOM]),), after=name)
         if (self.results / f"{RANDOM}.json").exists():
             return Job()
         raise UsageError(

@@ -1,7 +1,7 @@
 """``sweep``: train and evaluate each run of a grid that is not finished yet."""
 
 import os
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from queue import SimpleQueue
 
@@ -57,6 +57,8 @@ def sweep(
     grid = expand(content, overrides)
     if not (grid or evaluation.weights):
         raise UsageError(f"{path} asks for nothing. Give it a grid, cases or evaluate.weights.")
+    if clash := {name.lower() for name in grid} & {name.lower() for name in evaluation.weights}:
+        raise UsageError(f"'{min(clash)}' is a run and is in evaluate.weights. Rename the case.")
     resolve_suite(evaluation.suite, merge(evaluation.set))
     planner = Planner(
         Path(out or Path("results", path.stem)).expanduser(),
@@ -86,8 +88,8 @@ def _run_all(jobs: dict[str, Job], shares: list[Share]) -> dict[str, str]:
     failures: dict[str, Future[str | None]] = {}
 
     def attempt(number: int, name: str, job: Job) -> str | None:
-        if job.after:
-            wait([failures[job.after]])
+        if job.after and failures[job.after].result():
+            return f"It takes its network from {job.after}, which failed."
         raise_if_stopped(request)
         notice(f"[{number}/{len(jobs)}] {name}{'' if job.commands else ' is finished'}")
         share = free.get()
@@ -96,7 +98,7 @@ def _run_all(jobs: dict[str, Job], shares: list[Share]) -> dict[str, str]:
                 launch(words, share, request, label=name if len(shares) > 1 else None)
             if job.receipt:
                 write_text(job.receipt, str(job.commands[-1]))
-        except RunError as error:
+        except (RunError, UsageError, OSError) as error:
             return str(error)
         finally:
             free.put(share)

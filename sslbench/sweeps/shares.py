@@ -20,6 +20,8 @@ class Share:
 
 def divide_machine(jobs: int, processes: int, device: str) -> list[Share]:
     """Equal shares. A ``device`` with a number, such as ``cuda:1``, serves all of them."""
+    if processes > 1 and device.startswith("cuda:"):
+        raise UsageError(f"--processes {processes} needs a GPU for each. Drop --device {device}.")
     if jobs == 1:
         return [Share(processes)]
     if not (each := cores_per_process() // jobs):
@@ -31,7 +33,7 @@ def divide_machine(jobs: int, processes: int, device: str) -> list[Share]:
     if 0 < len(gpus) < jobs * processes:
         raise UsageError(
             f"--jobs {jobs} with --processes {processes} needs {jobs * processes} GPUs, and torch "
-            f"sees {len(gpus)}. Lower one of them, or share one GPU with --device cuda:0."
+            f"sees {len(gpus)}. Lower one of them. Jobs of one process can share --device cuda:0."
         )
     shares = []
     for job in range(jobs):

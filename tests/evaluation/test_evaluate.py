@@ -89,7 +89,7 @@ def test_a_corrupt_image_stops_the_run_unless_it_is_skipped(own, cli, recorded):
     assert recorded("results/pixels.json")["knn", "own"].skipped_images == 1
 
 
-def test_branch_and_encoder_settings_reach_the_network_and_the_record(own, cli, recorded):
+def test_branch_and_encoder_settings_reach_the_network_and_the_record(own, cli):
     torch.manual_seed(0)
     thin = {"block": torchvision.models.resnet.BasicBlock, "layers": [1] * 4}
     names = ("student", "teacher")

@@ -211,7 +211,7 @@ def test_runs_that_differ_in_more_than_seed_are_not_averaged(result, score, by_m
     assert list(by_model()) == ["a", "b"]
 
 
-def test_one_name_in_several_files(result, score, by_model, cli):
+def test_one_name_in_several_files(result, score):
     for value, file in [(80, "x/m.json"), (70, "y/m.json"), (60, "y/n.json")]:
         result("m", score(value), file=file)
     frame = sslbench.compare(["results/x", "results/*/*.json"])

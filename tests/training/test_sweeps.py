@@ -13,7 +13,6 @@ from sslbench import RunError, UsageError
 from sslbench.errors import Interrupted
 from sslbench.stopping import StopRequest
 from sslbench.sweeps import run as sweep_run
-from sslbench.sweeps import shares
 from sslbench.sweeps.grid import SweepFile, expand, read_sweep
 from sslbench.sweeps.launch import launch
 from sslbench.sweeps.plan import Job
@@ -145,11 +144,18 @@ def test_a_failed_run_does_not_stop_the_others(cli, write, launched, monkeypatch
             self.method.student.prototypes.data.fill_(torch.nan)
 
     monkeypatch.setattr(Trainer, "update", diverging_update)
-    write(cases={"diverges": {"seed": 7}, "misspelt": {"epoch": 1}, "works": {}})
+    cases = {"diverges": {"seed": 7}, "misspelt": {"epoch": 1}, "works": {}}
+    write(cases=cases, evaluate={"suite": "knn", "weights": "random"})
     done = cli("sweep", "study.yaml")
     assert done.exit_code == 1
-    assert "2 of the sweep's runs failed" in done.stderr
+    assert "3 of the sweep's runs failed" in done.stderr
+    assert "random: It takes its network from diverges" in done.stderr
     assert list(results()) == ["works"]
+
+
+def test_a_case_cannot_have_a_baselines_name(cli, write):
+    write(cases={"Random": {}}, evaluate={"weights": "random"})
+    assert "Rename the case" in cli("sweep", "study.yaml").stderr
 
 
 def test_a_dry_run_finds_what_only_building_the_network_shows(cli, write):
@@ -181,7 +187,8 @@ def test_without_runs_random_is_the_first_network_listed(cli, write, launched, i
 def machine(monkeypatch):
     """Eight cores and four GPUs, of which one is hidden."""
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(4, 12)), raising=False)
-    monkeypatch.setattr(shares, "_visible_gpus", lambda: ["0", "2", "3"])
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,2,3")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
 
 
 def test_jobs_get_their_own_cores_and_gpus(machine):
@@ -189,7 +196,10 @@ def test_jobs_get_their_own_cores_and_gpus(machine):
         Share(1, cores, {"OMP_NUM_THREADS": "2", "CUDA_VISIBLE_DEVICES": gpu})
         for cores, gpu in [((4, 5), "0"), ((6, 7), "2"), ((8, 9), "3")]
     ]
-    assert divide_machine(2, 2, "cuda:1")[1] == Share(2, (8, 9, 10, 11), {"OMP_NUM_THREADS": "2"})
+    assert divide_machine(2, 1, "cuda:1")[1] == Share(1, (8, 9, 10, 11), {"OMP_NUM_THREADS": "4"})
+    assert divide_machine(2, 2, "cpu")[0] == Share(2, (4, 5, 6, 7), {"OMP_NUM_THREADS": "2"})
+    with pytest.raises(UsageError, match="a GPU for each"):
+        divide_machine(1, 2, "cuda:1")
     with pytest.raises(UsageError, match="needs 4 GPUs, and torch sees 3"):
         divide_machine(2, 2, "auto")
     with pytest.raises(UsageError, match="at most 8"):
@@ -217,9 +227,24 @@ def test_a_command_runs_in_its_own_process_and_its_failure_is_reported(capfd):
     assert re.search("^first: .*absent.json", capfd.readouterr().err, re.M)
 
 
-def test_a_stop_signal_is_passed_on_and_no_other_run_starts():
+def test_a_stop_signal_is_passed_on_and_no_other_run_starts(capfd):
     os.mkfifo("never.json")
     waits_forever = Job((["train", "--config=never.json"],))
     threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGTERM)).start()
     with pytest.raises(Interrupted, match="Run the sweep again"):
         sweep_run._run_all({"first": waits_forever, "second": waits_forever}, [Share()])
+    assert "second" not in capfd.readouterr().err
+
+
+def test_a_second_ctrl_c_ends_a_run_that_will_not_stop():
+    Path("stubborn.py").write_text(
+        "import os, signal, time\n"
+        "signal.signal(signal.SIGTERM, lambda *_: os.kill(os.getppid(), signal.SIGINT))\n"
+        "os.kill(os.getppid(), signal.SIGINT)\n"
+        "time.sleep(60)\n"
+        "open('outlived', 'w')\n"
+    )
+    job = Job((["train", "--method=stubborn.py:Method"],))
+    with pytest.raises(KeyboardInterrupt):
+        sweep_run._run_all({"stubborn": job}, [Share()])
+    assert not Path("outlived").exists()
