@@ -10,6 +10,7 @@ from sslbench.reporting.statistics import holm, seed_test
 from sslbench.reporting.table import Cell, Column, Row, Verdict
 
 MEAN_OF_EIGHT = "mean_of_8"
+_WEAK_TIE = "Tied only for want of seeds: each run, taken alone, is significantly lower."
 Pair = tuple[Cell, Cell]
 
 
@@ -21,12 +22,15 @@ def judge(column: Column, rows: list[Row], baseline: str | None) -> None:
         column.reference = max(cells, key=lambda name: cells[name].metric.value)
         leader = cells[column.reference]
         # The leader is picked after the fact, so any of the pairs could have been tested.
-        verdicts = _against(leader, list(cells.values()), family=comb(len(cells), 2))
+        family = comb(len(cells), 2)
+        verdicts = _against(leader, list(cells.values()), family)
         for cell in cells.values():
             if verdict := verdicts.get((cell, leader)):
                 cell.standing = "worse" if verdict.is_significant else "tied"
             else:
                 cell.standing = "best" if cell is leader else "untested"
+        for row in rows:
+            _note_weak_tie(row, column, leader, family)
     if baseline is not None:
         column.reference = baseline if baseline in cells else None
         if column.reference is not None:
@@ -36,6 +40,15 @@ def judge(column: Column, rows: list[Row], baseline: str | None) -> None:
         for cell in cells.values():
             cell.difference = cell.metric.value - reference.metric.value
             cell.verdict = verdicts.get((cell, reference))
+
+
+def _note_weak_tie(row: Row, column: Column, leader: Cell, family: int) -> None:
+    """A few seeds that vary much can tie with any score, which `=` alone would not tell."""
+    runs = [run.cells[column] for run in row.runs if column in run.cells]
+    if runs and row.cells[column].standing == "tied":
+        verdicts = _against(leader, runs, family).values()
+        if sum(v.is_significant and v.test.value < 0 for v in verdicts) == len(runs):
+            row.cells[column].notes.append(_WEAK_TIE)
 
 
 def _against(reference: Cell, cells: list[Cell], family: int) -> dict[Pair, Verdict]:

@@ -203,6 +203,16 @@ def test_a_group_takes_the_name_that_its_runs_share(result, score, by_model, pat
     assert by_model()[expected]["kind"] == "group"
 
 
+@pytest.mark.parametrize(("values", "is_weak"), [((30, 50, 70), True), ((30, 50, 90), False)])
+def test_a_tie_that_no_single_run_has_says_so(result, score, by_model, values, is_weak):
+    result("dino", score(90))
+    for seed, value in enumerate(values):
+        result(f"carp{seed}", score(value), group="carp", seed=seed)
+    group = by_model()["carp"]
+    assert group["standing"] == "tied"
+    assert any("want of seeds" in note for note in group["notes"]) == is_weak
+
+
 @pytest.mark.parametrize("other", [{"seed": 0}, {"step": 20}, {"branch": "student"}])
 def test_runs_that_differ_in_more_than_seed_are_not_averaged(result, score, by_model, other):
     run = {"group": "carp", "branch": "teacher", "step": 10}
