@@ -15,7 +15,8 @@ from sslbench.sweeps.grid import expand, read_sweep
 from sslbench.training.config import config_type
 
 PROJECT = Path(__file__).parents[1]
-PAGES = [PROJECT / "README.md", PROJECT / "CONTRIBUTING.md", *sorted(PROJECT.glob("docs/*.md"))]
+PAGES = [PROJECT / "README.md", PROJECT / "CONTRIBUTING.md", PROJECT / "results/README.md"]
+PAGES += sorted(PROJECT.glob("docs/*.md"))
 
 
 def page(name):
@@ -77,7 +78,7 @@ def test_the_config_and_the_sweep(cli):
     assert "lr: 0.6" in Path("run/config.yaml").read_text()
     Path("study.yaml").write_text(blocks("docs/sweeps.md", "yaml")[0])
     assert "small-swav-seed1" in expand(read_sweep(Path("study.yaml")), {})
-    assert cli("sweep", "study.yaml", "--dry-run").stdout.count("to do") == 5
+    assert cli("sweep", "study.yaml", "--dry-run").stdout.count("to do") == 9
 
 
 @pytest.mark.parametrize("name", plugins.registered("method"))
