@@ -41,7 +41,7 @@ def attach_published(table: Table) -> None:
     scores = _read_scores(paper["notes"])
     datasets = {(benchmark, dataset) for benchmark, dataset, _ in scores}
     accepted = []
-    for protocol in table.protocols:
+    for protocol in dict.fromkeys(column.protocol for column in table.columns):
         if (protocol.benchmark, protocol.dataset) not in datasets:
             continue
         settings = paper["settings"][protocol.benchmark]
@@ -84,7 +84,7 @@ def _read_scores(remarks: list[dict[str, Any]]) -> dict[_Key, dict[_Model, Cell]
 def _objection(protocol: Protocol, paper: dict[str, object]) -> str | None:
     coverages = {score.coverage for score in protocol.scores.values()}
     if coverages != {"complete"}:
-        return "it is a subset" if "subset" in coverages else "it is not the named dataset"
+        return "it is a subset" if "subset" in coverages else "it was read as your own files, not as the named dataset"
     if any(score.skipped_images for score in protocol.scores.values()):
         return "images were left out"
     own = flatten(protocol.example.settings)

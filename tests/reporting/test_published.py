@@ -59,7 +59,7 @@ def test_only_a_named_release_gets_a_gap(result, score, by_model, words):
     ("change", "why"),
     [
         ({"coverage": "subset"}, "it is a subset"),
-        ({"coverage": "custom"}, "it is not the named dataset"),
+        ({"coverage": "custom"}, "not as the named dataset"),
         ({"skipped_images": 1}, "images were left out"),
         ({"settings": {"temperature": 0.1}}, "the paper has other settings (temperature)"),
     ],
@@ -109,3 +109,9 @@ def test_every_remark_is_about_some_published_line():
     lines = published_lines()
     for remark in read_yaml(files("sslbench.reporting") / "published.yaml")["notes"]:
         assert any(remark["where"].items() <= line.items() for line in lines), remark
+
+
+def test_a_benchmark_that_is_not_shown_gets_no_note(result, score, words):
+    result("mine", score(10, **KNN), score({"nmi": 5}, "kmeans", "cifar10"))
+    assert "beside kmeans" in words("--published")
+    assert "kmeans" not in words("--published", "--metrics=knn")
