@@ -84,7 +84,11 @@ def _read_scores(remarks: list[dict[str, Any]]) -> dict[_Key, dict[_Model, Cell]
 def _objection(protocol: Protocol, paper: dict[str, object]) -> str | None:
     coverages = {score.coverage for score in protocol.scores.values()}
     if coverages != {"complete"}:
-        return "it is a subset" if "subset" in coverages else "it was read as your own files, not as the named dataset"
+        return (
+            "it is a subset"
+            if "subset" in coverages
+            else "it was read as your own files, not as the named dataset"
+        )
     if any(score.skipped_images for score in protocol.scores.values()):
         return "images were left out"
     own = flatten(protocol.example.settings)

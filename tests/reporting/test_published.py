@@ -59,7 +59,7 @@ def test_only_a_named_release_gets_a_gap(result, score, by_model, words):
     ("change", "why"),
     [
         ({"coverage": "subset"}, "it is a subset"),
-        ({"coverage": "custom"}, "not as the named dataset"),
+        ({"coverage": "custom"}, "it was read as your own files, not as the named dataset"),
         ({"skipped_images": 1}, "images were left out"),
         ({"settings": {"temperature": 0.1}}, "the paper has other settings (temperature)"),
     ],
