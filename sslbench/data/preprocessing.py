@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Literal
 
 import torch
@@ -90,10 +91,16 @@ class Thumbnail(Preprocessing):
 
 def normalise(images: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
     """Standardise (N, 3, H, W) in [0, 1] in place, and return them channels-last in memory."""
-    shift, scale = send(torch.tensor([mean, std]).float(), images.device)[:, :, None, None]
+    shift, scale = _on_device(tuple(mean), tuple(std), images.device)
     return images.sub_(shift).div_(scale).contiguous(memory_format=torch.channels_last)
 
 
 def normalise_pixels(pixels: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
     """``normalise`` for uint8 (N, H, W, 3)."""
     return normalise(pixels.permute(0, 3, 1, 2) / 255, mean, std)
+
+
+@cache
+def _on_device(mean: tuple[float, ...], std: tuple[float, ...], device: torch.device) -> Tensor:
+    """(2, 3, 1, 1), sent once rather than with every batch."""
+    return send(torch.tensor([mean, std]).float(), device)[:, :, None, None]

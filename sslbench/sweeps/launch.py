@@ -21,7 +21,6 @@ def launch(words: list[str], share: Share, request: StopRequest, label: str | No
 
     Its messages go to stderr, each line after ``label`` if there is one.
     """
-    raise_if_stopped(request)
     launcher = [
         "-m",
         "torch.distributed.run",

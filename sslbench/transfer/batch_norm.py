@@ -1,7 +1,7 @@
 """BatchNorm over a batch that is spread over processes.
 
 ``nn.SyncBatchNorm`` does not run on a CPU, and knows only the layers that it replaces, where an
-encoder may be any module. The trainer, which builds its networks, keeps it for its speed.
+encoder may be any module. The trainer builds its own networks, and uses torch's on GPUs.
 """
 
 from collections.abc import Callable

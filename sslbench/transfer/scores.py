@@ -74,9 +74,11 @@ def mark(
             model.logits(torch.tensor(features[start : start + rows], device=device)),
             torch.tensor(labels[start : start + rows], dtype=torch.long, device=device),
         )
+        .clamp_(max=TOP)
+        .to(torch.uint8)
         for start in range(0, len(labels), rows)
     ]
-    places = torch.cat(blocks, 1).clamp_(max=TOP).to(torch.uint8).cpu()
+    places = torch.cat(blocks, 1).cpu()
     head = int(torch.where(is_finite, (places == 0).sum(1), -1).argmax())
     diverged = int((~is_finite).sum())
     return Marks(epoch, head, float(losses[head]), places[head].numpy().tobytes(), diverged)
