@@ -51,10 +51,10 @@ class CARP(Method):
         embeddings = self.student(batch.views)
         targets = self.teacher(batch.global_views) if self.teacher else embeddings[:2]
         target_prototypes = (self.teacher or self.student).prototypes
-        partition = self._partition(embeddings.device)
+        partition = self.draw_partition(embeddings.device)
         return carp_loss(embeddings, self.student.prototypes, targets, target_prototypes, partition)
 
-    def _partition(self, device: torch.device) -> Tensor:
+    def draw_partition(self, device: torch.device) -> Tensor:
         """(P, B) indices, the same on every process. Prototypes that fill no block sit out."""
         count, size = self.config.prototypes, self.config.block_size
         if self.config.partition == "fixed":

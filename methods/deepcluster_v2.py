@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from sslbench.clustering.distributed_kmeans import distributed_kmeans
-from sslbench.devices import full_precision
+from sslbench.devices import full_precision, upcast
 from sslbench.distributed import all_gather, broadcast
 from sslbench.errors import UsageError
 from sslbench.training.method import Batch, Method, Position, Setup
@@ -52,7 +52,9 @@ class MemoryMethod(Method):
 
     def before_training(self, batches: Iterable[Batch]) -> None:
         for batch in batches:
-            self._remember(self._embed(batch.global_views), batch)
+            # As in the official code, each view goes alone, so BatchNorm sees N images at a time.
+            views = batch.views[0].split(1)
+            self._remember(torch.cat([self._embed((view,)) for view in views]), batch)
 
     def before_epoch(self, position: Position) -> None:
         indices = all_gather(self.memory_indices)
@@ -68,7 +70,7 @@ class MemoryMethod(Method):
         return {"loss": deepcluster_loss(logits, labels, self.config.temperature)}
 
     def _embed(self, views: tuple[Tensor, ...]) -> Tensor:
-        return F.normalize(self.student(views).float(), dim=-1)
+        return F.normalize(upcast(self.student(views)), dim=-1)
 
     def _remember(self, embeddings: Tensor, batch: Batch) -> None:
         start = batch.position.batch_in_epoch * len(batch.indices)
@@ -106,11 +108,16 @@ class DeepClusterV2(MemoryMethod):
         self.register_buffer("prototypes", torch.zeros(shape))
 
     def label(self, head: int, embeddings: Tensor) -> Tensor:
-        rows = torch.randperm(len(embeddings), device=embeddings.device)[: self.config.prototypes]
+        starts = broadcast(embeddings[self.draw_starts()])
         self.prototypes[head], labels = distributed_kmeans(
-            embeddings, broadcast(embeddings[rows]), self.config.kmeans_iterations
+            embeddings, starts, self.config.kmeans_iterations
         )
         return labels
+
+    def draw_starts(self) -> Tensor:
+        """(K,) the rows of the memory at which one k-means starts."""
+        order = torch.randperm(len(self.memory_indices), device=self.memory.device)
+        return order[: self.config.prototypes]
 
 
 @full_precision

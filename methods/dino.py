@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from torch import Tensor
 from torch.nn import functional as F
 
-from sslbench.devices import full_precision
+from sslbench.devices import full_precision, upcast
 from sslbench.distributed import all_mean
 from sslbench.settings import Probability
 from sslbench.training.method import Batch, Method, Position, Setup
@@ -75,7 +75,7 @@ class DINO(Method):
 
 
 def _logits(network: Network, embeddings: Tensor) -> Tensor:
-    return network.scores(F.normalize(embeddings.float(), dim=-1))
+    return network.scores(F.normalize(upcast(embeddings), dim=-1))
 
 
 @full_precision

@@ -43,5 +43,5 @@ def simclr_loss(embeddings: Tensor, temperature: float) -> Tensor:
     is_own = owners == rank() * images + torch.arange(images, device=local.device)[:, None, None]
     negatives = similarities.masked_fill(is_own, -torch.inf).logsumexp(-1, keepdim=True)
     losses = -F.logsigmoid(local @ local.mT / temperature - negatives)
-    is_other_view = 1 - torch.eye(views, device=local.device)
+    is_other_view = 1 - torch.eye(views, dtype=local.dtype, device=local.device)
     return (losses * is_other_view).sum() / (images * views * (views - 1))

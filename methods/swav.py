@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from sslbench.clustering.sinkhorn import sinkhorn
-from sslbench.devices import full_precision
+from sslbench.devices import full_precision, upcast
 from sslbench.training.method import Batch, Method, Position, Setup
 from sslbench.training.networks import Network, freeze, inner_products, mlp
 from sslbench.training.pairs import cross_entropy_over_pairs
@@ -43,7 +43,7 @@ class SwAV(Method):
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         config, position = self.config, batch.position
         prototypes = renormalize(self.student.prototypes)
-        embeddings = F.normalize(self.student(batch.views).float(), dim=-1)
+        embeddings = F.normalize(upcast(self.student(batch.views)), dim=-1)
         pushed = position.batch - config.queue_start_epoch * position.batches_per_epoch
         queue = self.queue if pushed >= self.queued_batches else None
         codes = swav_codes(

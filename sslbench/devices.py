@@ -10,7 +10,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-Precision = Literal["auto", "fp32", "bf16", "fp16"]
+from sslbench.errors import UsageError
+
+Precision = Literal["auto", "fp64", "fp32", "bf16", "fp16"]
+_HALVES = (torch.float16, torch.bfloat16)
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
@@ -35,24 +38,36 @@ def network_dtype(precision: Precision, device: torch.device) -> torch.dtype:
     """``auto`` is bf16 on a GPU that has it, fp16 on an older one, and fp32 elsewhere."""
     if precision == "auto" and device.type == "cuda":
         precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
-    return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision, torch.float32)
+    if precision == "fp64" and device.type == "mps":
+        raise UsageError("Apple's GPUs have no float64. Use precision=fp32, or --device cpu.")
+    dtypes = {"fp64": torch.float64, "bf16": torch.bfloat16, "fp16": torch.float16}
+    return dtypes.get(precision, torch.float32)
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
-    """Mixed precision in ``dtype``; float32 turns it off."""
+    """Mixed precision in ``dtype``; float32 and float64 turn it off."""
     if not torch.amp.autocast_mode.is_autocast_available(device.type):
         return nullcontext()
-    if dtype == torch.float32:
+    if dtype not in _HALVES:
         return torch.autocast(device.type, enabled=False)
     return torch.autocast(device.type, dtype)
+
+
+def with_float64(device: torch.device) -> torch.device:
+    """The device itself, or the CPU in place of Apple's GPUs, which have no float64."""
+    return torch.device("cpu") if device.type == "mps" else device
+
+
+def upcast(tensor: Tensor) -> Tensor:
+    """Half precision as float32. Unlike ``float()``, this leaves float64 alone."""
+    return tensor.float() if tensor.dtype in _HALVES else tensor
 
 
 def full_precision(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
     """Run a loss outside autocast, with half-precision arguments in float32. Float64 is kept."""
 
     def promote(value: Any) -> Any:
-        is_half = isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16)
-        return value.float() if is_half else value
+        return upcast(value) if isinstance(value, Tensor) else value
 
     @wraps(function)
     def promoted(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:

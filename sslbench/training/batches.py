@@ -89,6 +89,7 @@ class BatchStream:
         self._seed = config.seed
         self._plan = plan
         self._device = device
+        self._dtype = torch.float64 if config.precision == "fp64" else torch.float32
 
     @property
     def waiting_seconds(self) -> float:
@@ -103,6 +104,7 @@ class BatchStream:
 
         with closing(self._loader.load(requests())) as loaded:
             for position, views in zip(map(self._plan.position, numbers), loaded, strict=True):
+                views = tuple(group.to(self._dtype) for group in views)
                 yield Batch(views, send(self._indices(position), self._device), position)
 
     def _indices(self, position: Position) -> NDArray[np.int64]:

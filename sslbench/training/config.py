@@ -13,6 +13,8 @@ from sslbench.training.method import Method
 from sslbench.training.optimizers import OptimizerSettings
 
 _LARGEST_OWN_SIZE = 128
+# Unless they are set, these stay out of a run's identity, which earlier runs then still share.
+_LATER_SETTINGS = ("optimizer.final_weight_decay",)
 MethodConfigT = TypeVar("MethodConfigT", bound=Method.Config)
 
 
@@ -51,7 +53,8 @@ class TrainConfig(Settings, Generic[MethodConfigT]):
 
     def experiment(self) -> dict[str, Any]:
         """The settings that decide the weights, by dotted key. The data counts by content."""
-        return flatten(self.model_dump(mode="json", exclude={"runtime", "data"}))
+        values = flatten(self.model_dump(mode="json", exclude={"runtime", "data"}))
+        return {k: v for k, v in values.items() if v is not None or k not in _LATER_SETTINGS}
 
     def to_yaml(self) -> str:
         values = self.model_dump(mode="json")

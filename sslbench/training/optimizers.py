@@ -21,6 +21,8 @@ class OptimizerSettings(Settings):
     final_lr: NonNegativeFloat = 0.0048
     warmup_epochs: NonNegativeFloat = 0.0
     weight_decay: NonNegativeFloat = 1e-6
+    final_weight_decay: NonNegativeFloat | None = None
+    """Move the decay to this on a cosine, as DINO does with AdamW. None keeps it constant."""
     momentum: float = Field(default=0.9, ge=0, lt=1)
     trust: PositiveFloat = 0.001
     """The trust coefficient of the LARS variants."""
@@ -95,7 +97,7 @@ def _adapted_updates(weights: list[Tensor], group: dict[str, Any]) -> list[Tenso
 
 
 def build_optimizer(weights: list[Tensor], settings: OptimizerSettings) -> torch.optim.Optimizer:
-    """The optimiser, at a rate that the trainer replaces before each step."""
+    """The optimiser. The trainer sets the rate, and the first group's decay, before each step."""
     lr, decay, momentum = settings.lr, settings.weight_decay, settings.momentum
     if settings.name != "sgd" and settings.name != "adamw":
         return LARS(weights, lr, decay, momentum, settings.trust, settings.name)

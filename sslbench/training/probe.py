@@ -14,7 +14,7 @@ from sslbench.clustering.neighbours import nearest_neighbours, weighted_vote
 from sslbench.data.dataset import Images, Split
 from sslbench.data.loader import LARGEST_SMALL_SIDE, ignore_stop_signals, spare_cores
 from sslbench.data.preprocessing import CentreCrop, Preprocessing, normalise_pixels
-from sslbench.devices import autocast, send
+from sslbench.devices import autocast, send, upcast
 from sslbench.errors import UsageError
 from sslbench.training.method import Method
 from sslbench.training.trainer import Trainer
@@ -91,10 +91,11 @@ class Probe:
             if isinstance(pixels, UsageError):
                 raise pixels
             images = normalise_pixels(send(pixels, device), views.mean, views.std)
+            images = images.to(torch.promote_types(trainer.dtype, torch.float32))
             for name, backbone in backbones.items():
                 # `forward` itself, so that a compiled backbone is not compiled again for this.
                 with autocast(device, trainer.dtype):
-                    parts[name].append(backbone.forward(images).float())
+                    parts[name].append(upcast(backbone.forward(images)))
         return {
             name: torch.cat(distributed.gather_objects(torch.cat(part).cpu())).to(device)
             for name, part in parts.items()

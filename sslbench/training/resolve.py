@@ -139,7 +139,8 @@ def _experiment(config: Config) -> dict[str, Any]:
 
 
 def _refuse_changes(folder: RunFolder, before: dict[str, Any], now: dict[str, Any]) -> None:
-    changes = [f"{k} was {before[k]}, and is now {now[k]}" for k in now if before[k] != now[k]]
+    differing = [key for key in now | before if before.get(key) != now.get(key)]
+    changes = [f"{key} was {before.get(key)}, and is now {now.get(key)}" for key in differing]
     if changes:
         raise UsageError(
             f"Cannot resume {folder.path} with other settings: {'; '.join(changes)}. Drop the "
@@ -177,7 +178,7 @@ def _changes_to_recipe(config: Config, defaults: dict[str, Any]) -> dict[str, An
         return {}
     # A saved config spells out the accumulation that a recipe leaves open.
     unnamed = ("seed", "accumulation")
-    return {k: v for k, v in config.experiment().items() if v != plain[k] and k not in unnamed}
+    return {k: v for k, v in config.experiment().items() if v != plain.get(k) and k not in unnamed}
 
 
 def _group(config: Config, changed: dict[str, Any], data_id: str, processes: int) -> str:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from sslbench import distributed
-from sslbench.devices import autocast, network_dtype, seed_generators
+from sslbench.devices import autocast, network_dtype, seed_generators, upcast
 from sslbench.encoders.backbones import build_backbone, feature_width
 from sslbench.encoders.loading import load_encoder
 from sslbench.errors import UsageError
@@ -68,6 +68,9 @@ class Trainer:
             torch.backends.cudnn.benchmark = True
             if distributed.world_size() > 1:
                 synchronise_batch_norm(method)
+        self.dtype = network_dtype(config.precision, device)
+        if self.dtype == torch.float64:
+            method.double()
         self.method = method.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
         if config.runtime.compile:
             for backbone in method.backbones().values():
@@ -75,7 +78,6 @@ class Trainer:
         self.config = config
         self.plan = plan
         self.device = device
-        self.dtype = network_dtype(config.precision, device)
         self._weights: list[Tensor] = [w for w in method.parameters() if w.requires_grad]
         self._optimizer = build_optimizer(self._weights, config.optimizer)
         self._scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
@@ -100,7 +102,7 @@ class Trainer:
                 terms = (self._parallel or self.method)(batch)
             self._check(terms)
             self._scaler.scale(terms["loss"] / self.plan.accumulation).backward()
-        return {name: term.detach().float() for name, term in terms.items()}
+        return {name: upcast(term.detach()) for name, term in terms.items()}
 
     def _check(self, terms: Any) -> None:
         start = f"{type(self.method).__name__}.forward must return"
@@ -117,6 +119,7 @@ class Trainer:
         """Apply the accumulated gradient. ``position`` is that of the step's last batch."""
         for group in self._optimizer.param_groups:
             group["lr"] = self.learning_rate(position)
+        self._optimizer.param_groups[0]["weight_decay"] = self.weight_decay(position)
         self._scaler.unscale_(self._optimizer)
         if self.config.optimizer.clip_norm:
             clip_each_gradient(self._weights, self.config.optimizer.clip_norm)
@@ -134,6 +137,12 @@ class Trainer:
         return warmup_cosine(
             position.batch, position.batches, base, settings.final_lr, warmup, settings.start_lr
         )
+
+    def weight_decay(self, position: Position) -> float:
+        start, final = self.config.optimizer.weight_decay, self.config.optimizer.final_weight_decay
+        if final is None:
+            return start
+        return warmup_cosine(position.batch, position.batches, start, final)
 
     def _seed(self, moment: _Moment, count: int) -> None:
         seed_generators(self.device, self.config.seed, moment, count, distributed.rank())
