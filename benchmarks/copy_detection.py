@@ -12,7 +12,7 @@ from torch import Tensor
 
 from sslbench.clustering.engines import as_tensor
 from sslbench.clustering.kmeans import sample_rows
-from sslbench.clustering.neighbours import rankings
+from sslbench.clustering.ties import distances
 from sslbench.data.dataset import Dataset, Split
 from sslbench.data.instances import SCENE_DIGITS
 from sslbench.data.preprocessing import Squash
@@ -20,14 +20,16 @@ from sslbench.data.sources import open_dataset
 from sslbench.encoders.requests import Request
 from sslbench.errors import UsageError
 from sslbench.evaluation.benchmark import Arrays, Benchmark, Context, NotApplicable, Outcome, Seed
+from sslbench.files import absolute
 
 _EIGENVALUE_FLOOR = 1e-5
 
 
-def copy_precisions(ranks: NDArray[np.int64], top: int | None) -> NDArray[np.float64]:
-    """Trapezoidal AP in percent of queries whose one original has these 0-based ranks."""
+def copy_precision(far: NDArray[np.int32], original: int, top: int | None) -> float:
+    """Trapezoidal AP in percent from a copy's distances (N,): the mean over its original's ties."""
+    ranks = np.arange((far < far[original]).sum(), (far <= far[original]).sum())
     precisions = np.where(ranks == 0, 100, 50 / (ranks + 1))
-    return precisions if top is None else precisions * (ranks < top)
+    return float((precisions if top is None else precisions * (ranks < top)).mean())
 
 
 def whitened(features: Tensor, reference: Tensor) -> Tensor:
@@ -100,12 +102,13 @@ class CopyDetection(Benchmark):
         originals = _originals(arrays["original_names"], arrays["strong_names"])
         database = _joined(arrays, "original", *(["distractor"] if self.config.distractors else []))
         queries = _joined(arrays, "strong")
+        if len(database) < 2:
+            raise NotApplicable("It needs two images or more to search among.")
         if self.config.whitening:
             reference = _joined(arrays, "whitening")
             database, queries = whitened(database, reference), whitened(queries, reference)
-        orders = zip(rankings(database, queries, context.device), originals, strict=True)
-        ranks = np.array([(order == original).argmax() for order, original in orders])
-        metric = context.resampler.mean(copy_precisions(ranks, self.config.top))
+        rows = zip(distances(database, queries, context.device), originals, strict=True)
+        metric = context.resampler.mean([copy_precision(*row, self.config.top) for row in rows])
 
         # The fingerprint tells which images these were; a path would mean nothing elsewhere.
         settings: dict[str, JsonValue] = {
@@ -118,7 +121,21 @@ class CopyDetection(Benchmark):
             settings |= dict.fromkeys(("images", "seed"))
         else:
             settings["images"] = len(queries)
-        return Outcome({"map_strong": metric}, settings=settings)
+        return Outcome({"map_strong": metric}, settings=settings, notes=[self._searched(arrays)])
+
+    def _searched(self, arrays: Arrays) -> str:
+        """What the copies were sought among, on which the score depends as much as on them."""
+        used = dict.fromkeys(("distractor", "whitening"), "")
+        for name, (_, source) in self._extras().items():
+            count = sum(len(rows) for key, rows in arrays.items() if _is_part(key, (name,)))
+            origin = absolute(source).name if isinstance(source, Path) else f"{name}_features"
+            used[name] = f"{count:,} images of {origin}"
+        others = f"the {used['distractor']} as" if used["distractor"] else "no"
+        whitening = f", whitened on the {used['whitening']}" if used["whitening"] else ""
+        originals = len(arrays["original_names"])
+        return (
+            f"Copies are sought among {originals:,} originals and {others} distractors{whitening}."
+        )
 
     def _own_images(self, dataset: Dataset) -> tuple[Split, NDArray[np.int64]]:
         """A sample of the test images or, with too few of those, of another split."""

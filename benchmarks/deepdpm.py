@@ -7,6 +7,7 @@ from pydantic import Field
 
 from sslbench.clustering.deepdpm import DeepDPMSettings, fit_deepdpm
 from sslbench.clustering.metrics import item_scores
+from sslbench.clustering.ties import distinct_rows
 from sslbench.evaluation.benchmark import (
     Arrays,
     Benchmark,
@@ -41,13 +42,14 @@ class DeepDPM(Benchmark):
         classes, [labels] = class_indices(arrays[f"{scored}labels"])
         if not 1 < len(classes) < len(labels):
             raise NotApplicable("It needs labels of two classes or more, and two of one class.")
+        distinct, places = distinct_rows(arrays[f"{scored}features"])
         found, fits = [], []
         for seed in range(self.config.seed, self.config.seed + self.config.fits):
             model = fit_deepdpm(
                 arrays[f"{fitted}features"], self.config, seed=seed, device=context.device
             )
             found.append(float(model.clusters))
-            fits.append(item_scores(labels, model.assign(arrays[f"{scored}features"])[0].numpy()))
+            fits.append(item_scores(labels, model.assign(distinct)[0].numpy()[places]))
         metrics = {
             name: context.resampler.mean([fit[name] for fit in fits], signed=name in ("ami", "ari"))
             for name in ("accuracy", "nmi", "ami", "ari")

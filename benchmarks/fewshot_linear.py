@@ -71,3 +71,9 @@ class FewShotLinear(TransferBenchmark):
                 "images, and give all that they have."
             )
         return Outcome(metrics, headline, config.recorded(), backbone.conditions, notes)
+
+    def passes(self, dataset: Dataset) -> int:
+        config, sizes = self.config, np.bincount(train_labels(dataset))
+        drawn = config.runs * sum(sizes.clip(max=n).sum() for n in config.shots)
+        seen = config.epochs * (drawn + config.full * sizes.sum())
+        return int(seen if config.augment else sizes.sum()) + len(dataset.splits["test"])

@@ -8,6 +8,7 @@ from pydantic import Field, JsonValue, PositiveInt
 from sslbench.clustering.engines import Engine, pick_engine
 from sslbench.clustering.kmeans import assign, sample_rows, spherical_kmeans, standardiser
 from sslbench.clustering.metrics import item_scores
+from sslbench.clustering.ties import distinct_rows
 from sslbench.data.dataset import Dataset
 from sslbench.data.preprocessing import CentreCrop
 from sslbench.encoders.requests import Request
@@ -62,7 +63,8 @@ class KMeans(Benchmark):
         clusters = config.clusters or len(classes)
         engine = pick_engine(config.engine, context.device)
         standardise = standardiser(train, context.device)
-        test = standardise(arrays["test_features"])
+        distinct, places = distinct_rows(arrays["test_features"])
+        test = standardise(distinct)
 
         fits = []
         for seed in np.random.SeedSequence(config.seed).generate_state(config.fits).tolist():
@@ -75,7 +77,7 @@ class KMeans(Benchmark):
                 seed=seed,
                 engine=engine,
             )
-            fits.append(item_scores(labels, assign(test, centroids).cpu().numpy()))
+            fits.append(item_scores(labels, assign(test, centroids).cpu().numpy()[places]))
 
         metrics = {
             name: context.resampler.mean([fit[name] for fit in fits], signed=name in ("ami", "ari"))

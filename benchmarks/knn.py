@@ -1,12 +1,10 @@
 """Weighted k-nearest-neighbour classification (Wu et al. 2018, https://arxiv.org/abs/1805.01978)."""
 
-import numpy as np
 import torch
 from pydantic import PositiveFloat
 
 from sslbench.clustering.engines import Engine, pick_engine
-from sslbench.clustering.metrics import places_of_truth
-from sslbench.clustering.neighbours import nearest_neighbours, weighted_vote
+from sslbench.clustering.ties import knn_places
 from sslbench.evaluation.benchmark import (
     Arrays,
     Benchmark,
@@ -15,10 +13,10 @@ from sslbench.evaluation.benchmark import (
     NotApplicable,
     Outcome,
     class_indices,
+    require_two_classes,
 )
 
 HEADLINE_K = 20
-_VOTES_AT_ONCE = 2**24
 
 
 class KNN(Benchmark):
@@ -34,6 +32,7 @@ class KNN(Benchmark):
 
     def score(self, arrays: Arrays, context: Context) -> Outcome:
         classes, labels = class_indices(arrays["train_labels"], arrays["test_labels"])
+        require_two_classes(train=labels[0], test=labels[1])
         train, test = map(torch.from_numpy, labels)
         ks = [k for k in self.config.ks if k <= len(train)]
         if not ks:
@@ -41,24 +40,15 @@ class KNN(Benchmark):
                 f"Every k exceeds the {len(train)} training images. Try --set knn.ks=1."
             )
         engine = pick_engine(self.config.engine, context.device)
-        found = nearest_neighbours(
-            arrays["train_features"], arrays["test_features"], ks[-1],
-            device=context.device, engine=engine,
+        places = knn_places(
+            arrays["train_features"], train, arrays["test_features"], test,
+            ks, self.config.temperature, context.device, engine,
         )  # fmt: skip
-        columns = (found[0].cpu(), train[found[1].cpu()], test)
-        blocks = [column.split(max(1, _VOTES_AT_ONCE // len(classes))) for column in columns]
-
-        metrics = {}
-        for k in ks:
-            places = [
-                places_of_truth(
-                    weighted_vote(near[:, :k], votes[:, :k], len(classes), self.config.temperature),
-                    truth,
-                )
-                for near, votes, truth in zip(*blocks, strict=True)
-            ]
-            for top in (1, 5) if len(classes) >= 5 else (1,):
-                metrics[f"top{top}_k{k}"] = context.resampler.accuracy(np.concatenate(places) < top)
+        metrics = {
+            f"top{top}_k{k}": context.resampler.accuracy(place < top)
+            for k, place in zip(ks, places.numpy(), strict=True)
+            for top in ((1, 5) if len(classes) >= 5 else (1,))
+        }
 
         notes = []
         if left_out := ", ".join(str(k) for k in self.config.ks if k not in ks):

@@ -89,6 +89,10 @@ class Linear(TransferBenchmark):
         metrics = accuracies([result], "", classes, context.resampler)
         return Outcome(metrics, ["top1"], chosen | config.recorded(), backbone.conditions, notes)
 
+    def passes(self, dataset: Dataset) -> int:
+        train, test = (len(dataset.splits[name]) for name in ("train", "test"))
+        return train * (self.config.epochs if self.config.augment else 1) + test
+
     def protocol(self, images: int) -> dict[str, Any]:
         """The recipe for this many training images, with the user's changes."""
         recipe = RECIPES[self.config.recipe] | {"scale_lr": self.config.recipe != "lars"}

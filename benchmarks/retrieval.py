@@ -1,6 +1,7 @@
 """Image retrieval, by the rules of Revisited Oxford and Paris (https://arxiv.org/abs/1803.11285)."""
 
 from collections.abc import Collection, Sequence
+from math import comb
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 from pydantic import Field, JsonValue, PositiveInt
 
 from sslbench.clustering.kmeans import sample_rows
-from sslbench.clustering.neighbours import rankings
+from sslbench.clustering.ties import Ranking, distances
 from sslbench.data.dataset import Dataset
 from sslbench.data.preprocessing import Thumbnail
 from sslbench.encoders.requests import Request
@@ -21,6 +22,7 @@ from sslbench.evaluation.benchmark import (
     NotApplicable,
     Outcome,
     class_indices,
+    require_two_classes,
 )
 from sslbench.reporting.schema import Metric
 
@@ -32,24 +34,50 @@ _VIEW_SETTINGS = ("size", "multiscale", "crop_queries")
 _SAMPLE_SETTINGS = ("most_images", "most_queries")
 
 
-def query_scores(ranks: NDArray[np.int64], ks: Sequence[int]) -> list[float]:
-    """Trapezoidal AP, then precision at each k, in percent, from the positives' 0-based ranks."""
-    if not len(ranks):
+def query_scores(ranking: Ranking, ks: Sequence[int]) -> list[float]:
+    """Trapezoidal AP, then precision at each k, in percent.
+
+    Where rows tie, each is its mean over all the orders in which they could stand.
+    """
+    if not len(ranking.starts):
         return [np.nan] * (1 + len(ks))
-    earlier = np.arange(len(ranks))
+    # For each rank that a positive may have: its chance, and the mean number of earlier positives.
+    starts, sizes, positives, above = (
+        np.repeat(values, ranking.sizes)
+        for values in (*ranking, ranking.positives.cumsum() - ranking.positives)
+    )
+    steps = np.arange(len(sizes)) - np.repeat(ranking.sizes.cumsum() - ranking.sizes, ranking.sizes)
+    ranks, chances = starts + steps, positives / sizes
+    earlier = above + steps * (positives - 1) / np.maximum(sizes - 1, 1)
     before = np.where(ranks == 0, 1, earlier / np.maximum(ranks, 1))
     after = (earlier + 1) / (ranks + 1)
-    depths = np.minimum(ks, ranks[-1] + 1)
-    return [50 * (before + after).mean(), *(100 * np.searchsorted(ranks, depths) / depths)]
+    total = ranking.positives.sum()
+
+    def precision(k: int) -> float:
+        # The depth stops at the last positive, where that comes before the k-th place.
+        depths, odds = _last_positive(ranking, k)
+        return float(chances[ranks < k].sum() / k + total * odds @ (1 / depths - 1 / k))
+
+    return [50 * chances @ (before + after) / total, *(100 * precision(k) for k in ks)]
 
 
-def graded_scores(grades: NDArray[Any], ks: Sequence[int]) -> list[list[float]]:
-    """``query_scores`` at each level, from the grades of one query's ranking."""
+def _last_positive(ranking: Ranking, k: int) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+    """The places, from 1 up to k, at which the last positive may stand, and the chance of each."""
+    start, size, positives = (int(values[-1]) for values in ranking)
+    steps = range(positives - 1, min(size, k - start))
+    odds = [comb(step, positives - 1) / comb(size, positives) for step in steps]
+    return start + 1 + np.array(steps, np.int64), np.array(odds)
+
+
+def graded_scores(
+    far: NDArray[np.int32], grades: NDArray[Any], ks: Sequence[int]
+) -> list[list[float]]:
+    """``query_scores`` at each level, from one query's distances (N,) and grades (N,)."""
     scores = []
     for positives in LEVELS.values():
         is_positive = np.isin(grades, positives)
         kept = is_positive | (grades == _NEGATIVE)
-        scores.append(query_scores(np.flatnonzero(is_positive[kept]), ks))
+        scores.append(query_scores(Ranking.of(far[kept], far[is_positive]), ks))
     return scores
 
 
@@ -100,8 +128,8 @@ class Retrieval(Benchmark):
                 f"'relevance' must have the shape {shape}, queries x database, and hold only "
                 f"0 (negative), 1 (easy), 2 (hard) and 3 (junk). Its shape is {relevance.shape}."
             )
-        orders = zip(relevance, rankings(database, queries, context.device), strict=True)
-        scores = np.array([graded_scores(row[order], self.config.ks) for row, order in orders])
+        rows = zip(distances(database, queries, context.device), relevance, strict=True)
+        scores = np.array([graded_scores(far, grades, self.config.ks) for far, grades in rows])
         metrics: dict[str, Metric] = {}
         notes: list[str] = []
         for index, level in enumerate(LEVELS):
@@ -116,16 +144,17 @@ class Retrieval(Benchmark):
 
     def _by_class(self, arrays: Arrays, context: Context) -> Outcome:
         _, (train, test) = class_indices(arrays["train_labels"], arrays["test_labels"])
+        require_two_classes(train=train, test=test)
         images = sample_rows(len(train), self.config.most_images, seed=0)
         queries = sample_rows(len(test), self.config.most_queries, seed=0)
-        orders = rankings(
+        rows = distances(
             arrays["train_features"][images], arrays["test_features"][queries], context.device
         )
         classes = train[images]
         scores = np.array(
             [
-                query_scores(np.flatnonzero(classes[order] == label), self.config.ks)
-                for label, order in zip(test[queries], orders, strict=True)
+                query_scores(Ranking.of(far, far[classes == label]), self.config.ks)
+                for label, far in zip(test[queries], rows, strict=True)
             ]
         )
         if not (metrics := self._metrics(scores, "", context)):

@@ -95,6 +95,11 @@ class SemiSupervised(TransferBenchmark):
         settings: dict[str, JsonValue] = {"subsets": "simclr" if uses_lists else "drawn"}
         return Outcome(metrics, headline, settings, backbone.conditions, notes)
 
+    def passes(self, dataset: Dataset) -> int:
+        config, test = self.config, len(dataset.splits["test"])
+        sizes = (len(self.job(dataset, percent, 0).rows) for percent in config.percents)
+        return config.runs * config.epochs * sum(3 * size + test for size in sizes)
+
     def job(self, dataset: Dataset, percent: int, run: int) -> Job:
         config, key = self.config, (self.config.seed, run)
         if self._uses_lists(dataset):

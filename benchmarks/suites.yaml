@@ -1,8 +1,9 @@
-# What --suite means, after Silva & Ramirez Rivera (2023) and their code.
+# What --suite means, after Silva & Ramirez Rivera (2023) and their code, and after MIEB.
 
 suites:
   all: [knn, kmeans, svm, retrieval, copy_detection, rank]
   paper: [knn, kmeans, svm, retrieval, copy_detection, linear, fewshot_linear, semisup]
+  mieb: [fewshot_logistic, minibatch_kmeans]
 
 # The datasets on which each benchmark runs when there is no --data.
 datasets:
@@ -13,6 +14,9 @@ datasets:
   copy_detection: [copydays]
   rank: [imagenet]
   deepdpm: [cifar10, stl10]
+  fewshot_logistic: [cifar10]
+  minibatch_kmeans: [cifar10]
+  logistic: [cifar10]
   linear: [imagenet]
   fewshot_linear: [inat2018]
   semisup: [imagenet]

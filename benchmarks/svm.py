@@ -13,8 +13,10 @@ from torch import Tensor
 
 from sslbench.clustering.engines import as_tensor
 from sslbench.clustering.linear_svm import fit_svms
+from sslbench.clustering.ties import rounded
 from sslbench.data.dataset import Dataset
 from sslbench.data.preprocessing import CentreCrop
+from sslbench.devices import with_float64
 from sslbench.encoders.requests import Request
 from sslbench.errors import UsageError
 from sslbench.evaluation.benchmark import (
@@ -59,7 +61,7 @@ def decision_values(
     """(T, classes) for prepared ``test`` rows (T, D), from SVMs fitted on raw ``train`` (N, D)."""
     targets = torch.from_numpy(is_positive).to(test.device)
     weights = fit_svms(prepared(train, test.device), targets, cost, _POSITIVE_WEIGHT)
-    return torch.addmm(weights[:, -1], test, weights[:, :-1].T).cpu().numpy()
+    return rounded(torch.addmm(weights[:, -1], test, weights[:, :-1].T)).cpu().numpy()
 
 
 def prepared(features: NDArray[Any], device: torch.device) -> Tensor:
@@ -116,20 +118,18 @@ class SVM(Benchmark):
         train_labels, test_labels = _label_matrices(arrays["train_labels"], arrays["test_labels"])
         is_positive = train_labels == 1
         counted = (test_labels != 0) | (config.difficult == "negative")
-        if not (counted & (test_labels != 1)).any() and config.difficult == "ignore":
+        if not counted.all() and not (test_labels == -1).any():
             raise UsageError(
                 "With svm.difficult=ignore no test label is negative. Write negatives as -1."
             )
         has_both = is_positive.any(0) & ~is_positive.all(0)
-        scored = np.flatnonzero(has_both & (test_labels == 1).any(0))
-        if not len(scored) or len(test_labels) < 2:
+        is_tested = (test_labels == 1).any(0) & (counted & (test_labels != 1)).any(0)
+        if not len(scored := np.flatnonzero(has_both & is_tested)):
             raise NotApplicable(
-                "It needs two test images, and a class with positives and negatives in training "
-                "and a positive in the test."
+                "It needs a class with positives and negatives among both the training and the "
+                "test images, so two classes or more."
             )
-        # Apple's GPUs have no float64.
-        device = torch.device("cpu") if context.device.type == "mps" else context.device
-        test = prepared(arrays["test_features"], device)
+        test = prepared(arrays["test_features"], with_float64(context.device))
         # Column 0 is the test set itself, and the others are its resamplings.
         weights = np.insert(context.resampler.counts(len(test)), 0, 1, axis=1).astype(np.float32)
 
@@ -189,7 +189,7 @@ def _notes(shots: Sequence[int], sizes: NDArray[np.int64], unscored: int) -> lis
         notes.append(f"From n = {short[0]}, classes with fewer training images give all they have.")
     if unscored:
         notes.append(
-            f"Left out {unscored:,} of the classes: they have no positive in the test, or no "
-            "positive or no negative in training."
+            f"Left out {unscored:,} of the classes: they lack a positive or a negative, in "
+            "training or in the test."
         )
     return notes

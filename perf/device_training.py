@@ -40,7 +40,7 @@ class _FullLogitsCARP(CARP):
             self.student.prototypes,
             self.teacher(batch.global_views),
             self.teacher.prototypes,
-            self._partition(batch.indices.device),
+            self.draw_partition(batch.indices.device),
         )
 
 
@@ -135,11 +135,11 @@ class _Bench:
 
         def step() -> None:
             with autocast(self.device, trainer.dtype):
-                total = loss(carp_loss, method._partition(self.device))
+                total = loss(carp_loss, method.draw_partition(self.device))
             total.backward()
             method.zero_grad()
 
-        partition = method._partition(self.device)
+        partition = method.draw_partition(self.device)
         error = relative_error(loss(carp_loss, partition), loss(full_logits_loss, partition))
         require(error < 1e-4, f"The baseline's loss differs by {error:.1e}.")
         step()

@@ -1,15 +1,19 @@
 """Notices and progress bars. They go to stderr, and only from the first process."""
 
 import os
+from typing import Any
 
 from rich.console import Console
 from rich.progress import (
     BarColumn,
     MofNCompleteColumn,
     Progress,
+    TaskID,
     TextColumn,
     TimeRemainingColumn,
 )
+
+SECONDS_BETWEEN_LINES = 15.0
 
 # No markup or emoji codes: messages quote users' paths and names.
 stderr = Console(stderr=True, markup=False, highlight=False, emoji=False)
@@ -34,14 +38,44 @@ def warn(message: str) -> None:
         stderr.print(f"Warning: {printable(message)}", style="yellow", soft_wrap=True)
 
 
+def duration(seconds: float) -> str:
+    """A rough time, in the unit that suits it."""
+    for unit, size, most in (("s", 1, 90), ("min", 60, 90)):
+        if seconds < most * size:
+            return f"{max(round(seconds / size), 1)} {unit}"
+    return f"{seconds / 3600:,.1f} h"
+
+
+class _Progress(Progress):
+    """Where no bar is drawn, as in a log, it writes a line now and then."""
+
+    told_at = 0.0
+
+    def advance(self, task_id: TaskID, advance: float = 1) -> None:
+        self.update(task_id, advance=advance)
+
+    def update(self, task_id: TaskID, **changes: Any) -> None:
+        super().update(task_id, **changes)
+        task, now = self._tasks[task_id], self.get_time()
+        start = task.start_time or now
+        # Lines thin out as the work goes on, so that a day's log stays short.
+        pause = min(max(SECONDS_BETWEEN_LINES, (now - start) / 4), 20 * SECONDS_BETWEEN_LINES)
+        if self.disable and not task.finished and now - max(self.told_at, start) >= pause:
+            self.told_at = now
+            total = f" of {task.total:,.0f}" if task.total else ""
+            left = f", about {duration(task.time_remaining)} left" if task.time_remaining else ""
+            notice(f"{task.description}: {task.completed:,.0f}{total}{left}")
+
+
 def progress() -> Progress:
-    """A bar with a count and the time left, drawn only on a terminal."""
-    return Progress(
+    """A count and the time left: a bar on a terminal, and lines elsewhere."""
+    return _Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(bar_width=None),
         MofNCompleteColumn(),
         TimeRemainingColumn(),
         console=stderr,
         transient=True,
+        speed_estimate_period=120,
         disable=not (stderr.is_terminal and is_first_process()),
     )

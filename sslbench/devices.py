@@ -53,6 +53,10 @@ def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager
     return torch.autocast(device.type, dtype)
 
 
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+
+
 def with_float64(device: torch.device) -> torch.device:
     """The device itself, or the CPU in place of Apple's GPUs, which have no float64."""
     return torch.device("cpu") if device.type == "mps" else device

@@ -40,7 +40,11 @@ def _weights() -> _Rows:
     yield "timm:NAME", "A pretrained model of timm."
     yield "hf:REPO", "A transformers model on the Hugging Face hub."
     for name, release in RELEASES.items():
-        yield name, release.description + (" (needs a browser)" if release.browser else "")
+        browser = " (needs a browser)" if release.browser else ""
+        yield (
+            name,
+            f"The same as {release.same_as}" if release.same_as else release.description + browser,
+        )
 
 
 def _datasets() -> _Rows:

@@ -3,6 +3,7 @@
 import hashlib
 import importlib.util
 import sys
+from importlib.machinery import ModuleSpec
 from importlib.metadata import entry_points
 from pathlib import Path
 from types import ModuleType
@@ -12,6 +13,10 @@ from sslbench.errors import UsageError, unknown_name
 
 Kind = Literal["method", "benchmark"]
 PluginT = TypeVar("PluginT")
+
+
+_opened: dict[str, set[str]] = {}
+"""The latest file's folder, which ends ``sys.path``, and the modules that were there before it."""
 
 
 def registered(kind: Kind) -> list[str]:
@@ -55,11 +60,41 @@ def load(kind: Kind, reference: str, base: type[PluginT]) -> type[PluginT]:
 def _import_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise UsageError(f"There is no file {path}. Check the path.")
-    # A name of its own, so that a user's `random.py` shadows nothing.
-    name = f"sslbench_plugin_{hashlib.sha256(bytes(path.resolve())).hexdigest()[:12]}"
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec is not None
-    assert spec.loader is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    path = path.resolve()
+    _open_folder(path.parent)
+    # In a package of its own, a user's `random.py` shadows nothing, and `from . import` works.
+    package = f"sslbench_plugin_{hashlib.sha256(bytes(path.parent)).hexdigest()[:12]}"
+    spec = ModuleSpec(package, None, is_package=True)
+    spec.submodule_search_locations = [str(path.parent)]
+    sys.modules[package] = importlib.util.module_from_spec(spec)
+    own = importlib.util.spec_from_file_location(f"{package}.{path.stem.replace('.', '_')}", path)
+    assert own is not None
+    module = sys.modules[own.name] = importlib.util.module_from_spec(own)
+    # Python's compiled copies miss an edit within the same second, so none is made.
+    before, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    try:
+        exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    finally:
+        sys.dont_write_bytecode = before
     return module
+
+
+def _open_folder(folder: Path) -> None:
+    """The last file's siblings are forgotten: they may share these names, or have been edited."""
+    for last, earlier in _opened.items():
+        for name in [name for name in sys.modules.keys() - earlier if _is_in(name, Path(last))]:
+            del sys.modules[name]
+        if sys.path[-1] == last:
+            sys.path.pop()
+    _opened.clear()
+    _opened[str(folder)] = set(sys.modules)
+    sys.path.append(str(folder))
+    importlib.invalidate_caches()
+
+
+def _is_in(module: str, folder: Path) -> bool:
+    """Whether the module was found in this folder, and not in an environment that lies below it."""
+    top = getattr(sys.modules.get(module.partition(".")[0]), "__dict__", {})
+    places = [*top.get("__path__", ()), top.get("__file__") or ""]
+    is_ours = module.partition(".")[0] == "sslbench"
+    return not is_ours and any(folder in (Path(place), Path(place).parent) for place in places)

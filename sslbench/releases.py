@@ -16,6 +16,10 @@ class PublishedRow(Settings):
     multicrop: bool
     misprinted: bool = False
     """The paper, unlike its draft, lists this file under the other value of ``multicrop``."""
+    in_draft: bool = True
+    """False where the draft's model of this description is another checkpoint."""
+    has_namesake: bool = False
+    """Its authors give the file with the other value of ``multicrop`` the same name."""
 
 
 class Release(Settings):
@@ -24,6 +28,7 @@ class Release(Settings):
     Attributes:
         url: the file, or with ``browser`` the page from which a person can fetch it.
         file: the file's name, where that is not the end of ``url``.
+        same_as: the clearer name of the same file.
         settings: the ``EncoderSettings`` that its tensors do not reveal.
     """
 
@@ -31,6 +36,7 @@ class Release(Settings):
     url: str
     file: str | None = None
     browser: bool = False
+    same_as: str | None = None
     settings: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies defaults)
     published: PublishedRow | None = None
 

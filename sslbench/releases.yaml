@@ -1,24 +1,39 @@
 # Official releases. `published` names the model's row in the table of published scores, and
 # `settings` holds what its tensors do not reveal. All are trained on ImageNet-1k.
 
-carp-200ep:
+carp-100ep-mc:
+  description: CARP, ResNet-50, 100 epochs, multi-crop
+  url: https://drive.google.com/drive/folders/1Kj7pp2CcUcEoLYv2d4vs8hQK6xTK6VbR
+  file: checkpoint0099.pth
+  browser: true
+  published: {method: CARP, epochs: 100, multicrop: true, in_draft: false}
+carp-200ep-mc: &carp200
   description: CARP, ResNet-50, 200 epochs, multi-crop
+  url: https://drive.google.com/drive/folders/1NmEAzD4BtM33rOgjEw3o8YS9vHj7qrH9
+  file: checkpoint0199.pth
+  browser: true
+  published: {method: CARP, epochs: 200, multicrop: true, in_draft: false, has_namesake: true}
+carp-400ep-mc: &carp400
+  description: CARP, ResNet-50, 400 epochs, multi-crop
+  url: https://drive.google.com/drive/folders/1feMX0I7u_mIafiYP4EafJforZXHRkvBX
+  file: checkpoint0399.pth
+  browser: true
+  published: {method: CARP, epochs: 400, multicrop: true, in_draft: false, has_namesake: true}
+# The authors' scripts name this file, but their table gives it no folder of its own.
+carp-200ep-2x224:
+  description: CARP, ResNet-50, 200 epochs, two views
   url: https://drive.google.com/drive/folders/12zKF5L55kS0oNhHNTwKbCRUkAh-P0zlv
   file: checkpoint0199.pth
   browser: true
-  published: {method: CARP, epochs: 200, multicrop: true}
-carp-400ep:
-  description: CARP, ResNet-50, 400 epochs, multi-crop
-  url: https://drive.google.com/drive/folders/12zKF5L55kS0oNhHNTwKbCRUkAh-P0zlv
-  file: checkpoint0399.pth
-  browser: true
-  published: {method: CARP, epochs: 400, multicrop: true}
+  published: {method: CARP, epochs: 200, multicrop: false, in_draft: false, has_namesake: true}
 carp-400ep-2x224:
   description: CARP, ResNet-50, 400 epochs, two views
-  url: https://drive.google.com/drive/folders/12zKF5L55kS0oNhHNTwKbCRUkAh-P0zlv
+  url: https://drive.google.com/drive/folders/1xlDsn0JsD_tB11HA1qjdDJxVVy85pV2z
   file: checkpoint0399.pth
   browser: true
-  published: {method: CARP, epochs: 400, multicrop: false}
+  published: {method: CARP, epochs: 400, multicrop: false, in_draft: false, has_namesake: true}
+carp-200ep: {<<: *carp200, same_as: carp-200ep-mc}
+carp-400ep: {<<: *carp400, same_as: carp-400ep-mc}
 dino-800ep:
   description: DINO, ResNet-50, 800 epochs, multi-crop
   url: https://dl.fbaipublicfiles.com/dino/dino_resnet50_pretrain/dino_resnet50_pretrain.pth
@@ -122,7 +137,7 @@ moco-v3-1000ep:
   published: {method: MoCo-v3, epochs: 1000, multicrop: false}
 barlow-twins-1000ep:
   description: Barlow Twins, ResNet-50, 1000 epochs
-  url: https://dl.fbaipublicfiles.com/barlowtwins/ep1000_bs2048_lrw0.2_lrb0.0048_lambd0.0051/resnet50.pth
+  url: https://dl.fbaipublicfiles.com/barlowtwins/ljng/resnet50.pth
   published: {method: Barlow Twins, epochs: 1000, multicrop: false}
 vicreg-1000ep:
   description: VICReg, ResNet-50, 1000 epochs

@@ -28,11 +28,14 @@ def command(**arguments: Any) -> None:
     """Group images, and write their clusters and a gallery."""
     from sslbench.grouping.run import ASSIGNMENTS, GALLERY, cluster
     from sslbench.grouping.summary import METRIC_TITLES
+    from sslbench.reporting.schema import number
 
     found = cluster(**arguments)
     lines = [found.summary.sentence()]
     if metrics := found.summary.metrics:
-        scores = ", ".join(f"{METRIC_TITLES[name]} {value:.1f}" for name, value in metrics.items())
+        scores = ", ".join(
+            f"{METRIC_TITLES[name]} {number(value)}" for name, value in metrics.items()
+        )
         lines.append(f"Against {found.summary.classes:,} classes, in percent: {scores}")
     lines += [str(found.folder / file) for file in (ASSIGNMENTS, GALLERY)]
     if is_first_process():

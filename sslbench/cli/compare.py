@@ -10,13 +10,14 @@ from sslbench.reporting.formats import FORMATS
 @click.command("compare")
 @click.argument("files", nargs=-1, required=True, metavar="FILE...")
 @click.option("--baseline", metavar="NAME", help="Test against this model, not each leader.")
-@click.option("--published", is_flag=True, help="Add published scores on the complete datasets.")
+@click.option("--published", is_flag=True, help="Add published scores of the same protocols.")
 @click.option(
     "--metrics",
     metavar="all|NAME,...",
     help="Metrics or benchmarks to show, as in nmi,knn.top1_*. Default: the headline metrics.",
 )
 @click.option("--ungroup", is_flag=True, help="Give each seed a row, instead of their mean.")
+@click.option("--budget", is_flag=True, help="Add columns for what each model's training spent.")
 @click.option("--format", type=click.Choice(FORMATS), help="Default: by --out's suffix, or table.")
 @click.option("--out", metavar="FILE", help="Write to this file instead of printing.")
 def command(files: tuple[str, ...], **choices: Any) -> None:

@@ -21,7 +21,7 @@ from sslbench.cli import options
     "--suite",
     multiple=True,
     default=["all"],
-    metavar="all|paper|NAME,...",
+    metavar="all|paper|mieb|NAME,...",
     help="Benchmarks, or FILE.py:Class. See `sslbench list benchmarks`. Default: all.",
 )
 @click.option(
@@ -38,6 +38,7 @@ from sslbench.cli import options
 @click.option(
     "--save-features", metavar="FILE.npz|DIR", help="Also keep the features, for --features."
 )
+@click.option("--dry-run", is_flag=True, help="Print what would run, and about how long it takes.")
 @options.skip_corrupt
 @options.device
 @options.data_root

@@ -1,10 +1,7 @@
 """Exact nearest neighbours by cosine, and their weighted vote."""
 
-from collections.abc import Iterator
-
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from sslbench.clustering.engines import Engine, Rows, faiss_index, pick_engine, unit_rows
@@ -13,7 +10,6 @@ from sslbench.clustering.engines import Engine, Rows, faiss_index, pick_engine, 
 _CPU_BLOCK = (1024, 4096)
 _GPU_BLOCK = (4096, 32768)
 _MOST_FAISS_GPU_NEIGHBOURS = 2048
-_SCORES_RANKED_AT_ONCE = 2**24
 
 
 def nearest_neighbours(
@@ -94,21 +90,3 @@ def weighted_vote(
     """
     weights = ((similarities - similarities.amax(1, keepdim=True)) / temperature).exp()
     return weights.new_zeros(len(weights), classes).scatter_add_(1, neighbour_labels, weights)
-
-
-def rankings(bank: Rows, queries: Rows, device: torch.device) -> Iterator[NDArray[np.int64]]:
-    """For each query in turn, all rows of ``bank`` by falling cosine; equal ones stay in order."""
-    bank = unit_rows(bank, device)
-    step = max(1, _SCORES_RANKED_AT_ONCE // len(bank))
-    for start in range(0, len(queries), step):
-        scores = unit_rows(queries[start : start + step], device) @ bank.T
-        if device.type != "cpu":
-            yield from scores.argsort(descending=True, stable=True).cpu().numpy()
-            continue
-        # One integer holds the score's order and the row. Sorting those is vectorised, and several
-        # times faster than a stable argsort.
-        for bits in (0.0 - scores.numpy()).view(np.int32):
-            keys = (bits ^ ((bits >> 31) & 0x7FFFFFFF)).astype(np.int64) << 32
-            keys |= np.arange(len(bank))
-            keys.sort()
-            yield keys & 0xFFFFFFFF

@@ -26,6 +26,7 @@ class Entry(Settings):
         folders: where it may lie under the data root. Downloads make the first.
         needs: what shows that it is there, as patterns with alternatives between ``|``.
         counts: the official size of each split.
+        remark: what to tell someone who downloads it.
         size: of the download, where that should give pause.
         by_hand: how to get a dataset that has no ``downloads``.
         extras: small files that can be fetched to complete a copy got by hand.
@@ -37,6 +38,7 @@ class Entry(Settings):
     needs: tuple[str, ...]
     counts: dict[str, int]
     downloads: tuple[Download, ...] = ()
+    remark: str | None = None
     size: str | None = None
     by_hand: str | None = None
     extras: tuple[Download, ...] = ()

@@ -1,5 +1,5 @@
 # The named datasets. The keys are the fields of catalogue.Entry, and paths start at the data root.
-# The checksums are those that torchvision records.
+# The checksums are those that torchvision records, or for iNaturalist its authors.
 
 imagenet:
   title: ImageNet-1k
@@ -149,7 +149,9 @@ inat2018:
   size: 120 GB
   downloads:
     - url: https://ml-inat-competition-datasets.s3.amazonaws.com/2018/train2018.json.tar.gz
+      md5: bfa29d89d629cbf04d826a720c0a68b0
     - url: https://ml-inat-competition-datasets.s3.amazonaws.com/2018/val2018.json.tar.gz
+      md5: f2ed8bfe3e9901cdefceb4e53cd3775d
     - url: https://ml-inat-competition-datasets.s3.amazonaws.com/2018/train_val2018.tar.gz
       md5: b1c6952ce38f31868cc50ea72d066cc3
 
@@ -158,6 +160,9 @@ roxford5k:
   folders: [roxford5k]
   needs: [jpg, gnd_roxford5k.pkl]
   counts: {database: 4993, query: 70}
+  remark: &blurred >-
+    Since 2022 its host serves the images with faces blurred. Scores on those may differ slightly
+    from scores on the original images.
   downloads:
     - url: http://cmp.felk.cvut.cz/revisitop/data/datasets/roxford5k/gnd_roxford5k.pkl
     - url: https://www.robots.ox.ac.uk/~vgg/data/oxbuildings/oxbuild_images-v1.tgz
@@ -168,6 +173,7 @@ rparis6k:
   folders: [rparis6k]
   needs: [jpg, gnd_rparis6k.pkl]
   counts: {database: 6322, query: 70}
+  remark: *blurred
   downloads:
     - url: http://cmp.felk.cvut.cz/revisitop/data/datasets/rparis6k/gnd_rparis6k.pkl
     - url: https://www.robots.ox.ac.uk/~vgg/data/parisbuildings/paris_1-v1.tgz

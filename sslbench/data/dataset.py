@@ -4,9 +4,9 @@ import hashlib
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,11 @@ _SAMPLED_FILES = 1000
 
 class Images(ABC):
     """An ordered collection of images, which can be pickled for a worker process."""
+
+    @property
+    def exif(self) -> Literal["applied", "ignored"] | None:
+        """What becomes of a file's EXIF rotation. None where there are no files."""
+        return None
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -36,6 +41,10 @@ class Images(ABC):
     @abstractmethod
     def digest(self) -> str:
         """A hash of the contents in order, the same on every machine."""
+
+    @abstractmethod
+    def hashes(self) -> NDArray[np.uint8]:
+        """(N, 32) a SHA-256 of each image."""
 
 
 class ArrayImages(Images):
@@ -61,6 +70,10 @@ class ArrayImages(Images):
         digest = hashlib.sha256(repr(self.pixels.shape).encode())
         digest.update(np.ascontiguousarray(self.pixels).data)
         return digest.hexdigest()
+
+    def hashes(self) -> NDArray[np.uint8]:
+        digests = b"".join(hashlib.sha256(image.tobytes()).digest() for image in self.pixels)
+        return np.frombuffer(digests, np.uint8).reshape(-1, 32)
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,6 +109,14 @@ class Split:
         return digest.hexdigest()
 
     @cached_property
+    def _contents(self) -> NDArray[np.uint64]:
+        return np.ascontiguousarray(self.images.hashes()[:, :8]).view(np.uint64)[:, 0]
+
+    def copies_of(self, other: "Split") -> NDArray[np.bool_]:
+        """(N,) which images are, byte for byte, also in ``other``."""
+        return np.isin(self._contents, other._contents)
+
+    @cached_property
     def sampled_digest(self) -> str:
         """A quick hash of the images: arrays whole; of files, every name and some contents."""
         images = self.images
@@ -117,7 +138,7 @@ class Dataset:
             Copydays ``original`` and ``strong``.
         classes: the name of each label; empty without labels.
         is_named: read as one of the known datasets, not as a user's files of the same name.
-        is_subset: a named dataset whose counts differ from the official ones.
+        partial_splits: of a named dataset, the size and the official size of each that differs.
         skipped_images: corrupt images left out at the user's request.
         relevance: (queries, database) of 0 negative, 1 easy, 2 hard and 3 junk.
     """
@@ -126,6 +147,10 @@ class Dataset:
     splits: Mapping[str, Split]
     classes: tuple[str, ...] = ()
     is_named: bool = False
-    is_subset: bool = False
+    partial_splits: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     skipped_images: int = 0
     relevance: NDArray[np.int8] | None = None
+
+    @property
+    def is_subset(self) -> bool:
+        return bool(self.partial_splits)

@@ -1,5 +1,6 @@
 """Turning an image file into 8-bit RGB, by its content and whatever its name."""
 
+import hashlib
 import io
 import warnings
 from enum import Enum
@@ -56,21 +57,28 @@ def unreadable(path: Path, reason: str) -> UnreadableImage:
     )
 
 
-def decode(path: Path, decoding: Decoding) -> Image.Image:
-    """The first frame of the file, in RGB."""
+def decode(path: Path, decoding: Decoding, sha256: bytes | None = None) -> Image.Image:
+    """The first frame of the file, in RGB. With ``sha256``, the file must still have that hash."""
     try:
         with path.open("rb") as file:
             if not file.peek(1):
                 raise ValueError("the file is empty")
-            if decoding is Decoding.TRUNCATED_TOO and file.peek(2).startswith(_JPEG_START):
-                # What Pillow does under LOAD_TRUNCATED_IMAGES, a switch that all threads share.
-                return _decode(io.BytesIO(file.read() + _JPEG_END), decoding)
-            return _decode(file, decoding)
+            may_be_cut = decoding is Decoding.TRUNCATED_TOO and file.peek(2).startswith(_JPEG_START)
+            if not (sha256 or may_be_cut):
+                return _decode(file, decoding)
+            content = file.read()
+        if sha256 and hashlib.sha256(content).digest() != sha256:
+            raise UsageError(
+                f"The image {path} changed while this command ran. Nothing was kept of its new "
+                "content. Run the command again once the files are no longer being written."
+            )
+        # What Pillow does under LOAD_TRUNCATED_IMAGES, a switch that all threads share.
+        return _decode(io.BytesIO(content + _JPEG_END if may_be_cut else content), decoding)
     except UnidentifiedImageError as error:
         raise unreadable(path, f"it is none of {', '.join(_formats())}") from error
     except Image.DecompressionBombError as error:
         raise unreadable(path, f"it is over the limit of {MAX_PIXELS:,} pixels") from error
-    except MemoryError:
+    except (MemoryError, UsageError):
         raise
     except Exception as error:  # Pillow's decoders raise errors of many types on damaged files.
         raise unreadable(path, getattr(error, "strerror", None) or str(error)) from error

@@ -2,6 +2,7 @@
 
 import hashlib
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import PIL
@@ -20,27 +21,43 @@ _MOST_NAMED = 5
 
 
 class FileImages(Images):
-    """One image in each file of ``paths``."""
+    """One image in each file of ``paths``.
+
+    Once they have been hashed, a file that has changed is refused, since what is made of it would
+    be stored under the hash of its old content.
+    """
 
     def __init__(self, paths: PathList, decoding: Decoding = Decoding.AS_VIEWED) -> None:
         self.paths = paths
         self.decoding = decoding
+        self._hashes: NDArray[np.uint8] | None = None
+
+    @property
+    def exif(self) -> Literal["applied", "ignored"]:
+        return "applied" if self.decoding is Decoding.AS_VIEWED else "ignored"
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def load(self, index: int) -> Image.Image:
-        return decode(self.paths[index], self.decoding)
+        sha256 = None if self._hashes is None else self._hashes[index].tobytes()
+        return decode(self.paths[index], self.decoding, sha256)
 
     def name(self, index: int) -> str:
         return normalised(self.paths.name(index))
 
     def select(self, indices: NDArray[np.int64]) -> "FileImages":
-        return FileImages(self.paths[np.asarray(indices)], self.decoding)
+        chosen = FileImages(self.paths[np.asarray(indices)], self.decoding)
+        chosen._hashes = None if self._hashes is None else self._hashes[indices]
+        return chosen
 
     def digest(self) -> str:
-        hashes = remembered("sha256", self.paths, _hash_file, 32, "Fingerprinting images")
-        return hashlib.sha256(self.decoding.value.encode() + hashes.tobytes()).hexdigest()
+        return hashlib.sha256(self.decoding.value.encode() + self.hashes().tobytes()).hexdigest()
+
+    def hashes(self) -> NDArray[np.uint8]:
+        if self._hashes is None:
+            self._hashes = remembered("sha256", self.paths, _hash_file, 32, "Fingerprinting images")
+        return self._hashes
 
     def readable(self) -> NDArray[np.int64]:
         """The indices of the images that decode. The others are named in a warning."""

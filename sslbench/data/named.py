@@ -43,12 +43,13 @@ def read_named(entry: Entry, folder: Path, skip_corrupt: bool) -> Dataset:
     contents, skipped = READERS[entry.name](folder), 0
     if skip_corrupt:
         contents, skipped = _without_corrupt(contents)
+    sizes = {key: (len(split), entry.counts[key]) for key, split in contents.splits.items()}
     return Dataset(
         entry.name,
         contents.splits,
         tuple(contents.classes),
         is_named=True,
-        is_subset=any(len(split) != entry.counts[key] for key, split in contents.splits.items()),
+        partial_splits={key: pair for key, pair in sizes.items() if pair[0] != pair[1]},
         skipped_images=skipped,
         relevance=contents.relevance,
     )

@@ -38,7 +38,7 @@ def read_stl10(root: Path) -> Contents:
     for split in ("train", "test"):
         with reading(root / f"{split}_X.bin") as file:
             # Stored as (N, colour, column, row).
-            stored = np.asarray(np.memmap(file, np.uint8, "c")).reshape(-1, 3, 96, 96)
+            stored = np.fromfile(file, np.uint8).reshape(-1, 3, 96, 96)
         with reading(root / f"{split}_y.bin") as file:
             labels = class_numbers(np.fromfile(file, np.uint8), len(_STL_CLASSES), first=1)
             splits[split] = _split(stored.transpose(0, 3, 2, 1), labels)

@@ -89,6 +89,13 @@ class Thumbnail(Preprocessing):
         ]
 
 
+def describe_input(mean: Sequence[float], std: Sequence[float], exif: str | None = None) -> str:
+    """A sentence on how pixels are prepared."""
+    means, stds = (",".join(f"{value:g}" for value in values) for values in (mean, std))
+    turning = f" EXIF rotation is {exif}." if exif else ""
+    return f"Pixels are normalised with mean {means} and std {stds}.{turning}"
+
+
 def normalise(images: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
     """Standardise (N, 3, H, W) in [0, 1] in place, and return them channels-last in memory."""
     shift, scale = _on_device(tuple(mean), tuple(std), images.device)

@@ -71,6 +71,8 @@ def open_dataset(
 def _open_named(entry: Entry, download: bool, skip_corrupt: bool) -> Dataset:
     if download and entry.downloads and not entry.locate():
         fetch(entry)
+        if entry.remark:
+            notice(f"{entry.title}: {entry.remark}")
     if (folder := entry.locate()) is None:
         message = f"{entry.why_absent()} {entry.how_to_get()}"
         for own in (f"./{entry.name}", str(data_root() / entry.name)):
@@ -82,9 +84,8 @@ def _open_named(entry: Entry, download: bool, skip_corrupt: bool) -> Dataset:
     dataset = read_named(entry, folder, skip_corrupt)
     if dataset.is_subset:
         counts = ", ".join(
-            f"{key} has {len(split):,} images for the official {entry.counts[key]:,}"
-            for key, split in dataset.splits.items()
-            if len(split) != entry.counts[key]
+            f"{key} has {size:,} images for the official {official:,}"
+            for key, (size, official) in dataset.partial_splits.items()
         )
         warn(f"This copy of {entry.title} is marked as a subset: {counts}.")
     return dataset

@@ -22,13 +22,13 @@ from sslbench.encoders.options import INPUT_KEYS, EncoderSettings, apply_input_s
 from sslbench.encoders.resnets import infer_shape, refuse_other_networks
 from sslbench.encoders.strict import load_strictly
 from sslbench.errors import UsageError, some_of
-from sslbench.reporting.schema import Model
+from sslbench.reporting.schema import Budget, Model
 from sslbench.settings import validate
 
 OWN_FORMAT = "sslbench"
 OWN_VERSION = 1
 RUN_CHECKPOINT = "checkpoint.pth"
-_RUN_FIELDS = ("group", "seed", "step", "history", "caveat")
+_RUN_FIELDS = ("group", "seed", "step", "history", "caveat", "code")
 _HEADER_FAULTS = (
     KeyError,
     TypeError,
@@ -170,6 +170,9 @@ def open_checkpoint(path: Path, settings: Mapping[str, Any]) -> Checkpoint:
         raise UsageError(
             f"{path} has a damaged sslbench header ({reason}). Copy or export it again."
         ) from error
+    arguments = header.get("args")
+    if isinstance(arguments, dict) and type(crops := arguments.get("local_crops_number")) is int:
+        checkpoint.record["local_views"] = crops
     checkpoint.search()
     return checkpoint
 
@@ -187,7 +190,34 @@ def _read_own_header(checkpoint: Checkpoint, header: dict[str, Any], path: Path)
     is_in_run = path.name.startswith("checkpoint")
     run = path.absolute().parent.resolve().name if is_in_run else _stem(path)
     record = {key: header.get(key) for key in _RUN_FIELDS} | {"name": f"{run}-step{header['step']}"}
-    checkpoint.record |= Model.model_validate(record).model_dump(exclude_unset=True)
+    if "setup" in header:
+        record |= {"budget": _budget(header), "init": _public_name(header["config"]["init"])}
+    model = Model.model_validate(record)
+    checkpoint.record |= {key: getattr(model, key) for key in record}
+
+
+def _budget(header: dict[str, Any]) -> Budget:
+    setup, views, history = header["setup"], header["config"]["views"], header["history"]
+    batch, per_epoch = setup["batch_size"] * setup["processes"], setup["batches_per_epoch"]
+    batches = len(history) * per_epoch + header["tally"]["batches"]
+    seconds = sum(batch * per_epoch / record["images_per_second"] for record in history)
+    local = f"+{views['local_views']}x{views['local_size']}" if views["local_views"] else ""
+    return Budget(
+        epochs=batches / per_epoch,
+        images=batches * batch,
+        views=f"2x{views['size']}{local}",
+        seconds=round(seconds + header["tally"]["seconds"], 3),
+        device=header.get("device"),
+        processes=setup["processes"],
+    )
+
+
+def _public_name(weights: str | None) -> str | None:
+    """Without the folders of one machine."""
+    if weights is None or (weights.startswith(("hf:", "timm:")) and weights.count("/") < 2):
+        return weights
+    path = Path(weights)
+    return path.parent.name or path.name if path.name == RUN_CHECKPOINT else path.name
 
 
 def _read_export_header(checkpoint: Checkpoint, metadata: dict[str, str]) -> None:

@@ -1,6 +1,7 @@
 """Features for requests: from the cache, or extracted by all processes and then cached."""
 
 import shutil
+import time
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -10,12 +11,13 @@ from itertools import groupby
 from pathlib import Path
 from tempfile import mkdtemp
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
 from sslbench import distributed
 from sslbench.console import notice, progress
-from sslbench.data.dataset import ArrayImages
+from sslbench.data.dataset import ArrayImages, Images
 from sslbench.data.loader import MOST_WORKERS
 from sslbench.encoders.cache import FeatureFile, Features, content_key, exclusive
 from sslbench.encoders.encoder import Encoder
@@ -23,10 +25,12 @@ from sslbench.encoders.inference import Embedder, ExtractionSettings
 from sslbench.encoders.requests import Chunk, Chunks, Request
 from sslbench.errors import UsageError
 from sslbench.locations import cache_root
-from sslbench.lockstep import on_all, on_first
+from sslbench.lockstep import first_then_others, on_all, on_first
 
-_VERSION = 1
+_VERSION = 2
 """Raised whenever decoding, a view or an edit would give other pixels."""
+_TIMED_SECONDS = 0.3
+_TIMED_ONE_IN = 20
 
 
 class Extractor:
@@ -63,7 +67,11 @@ class Extractor:
 
         Under ``torchrun`` every process must call this, and only the first gets the features.
         """
-        requests = [replace(r, view=r.view.at_size(self.encoder.input_size)) for r in requests]
+        requests = self._at_size(requests)
+        # Each process checks the files that it reads against their hashes, so each needs them.
+        own = first_then_others(lambda: [request.split.fingerprint for request in requests])
+        if any(theirs != own for theirs in distributed.gather_objects(own)):
+            raise UsageError(f"The processes see different images in {label}. Give each a copy.")
         stored: list[Request] = []
         files: list[FeatureFile] = []
 
@@ -93,6 +101,52 @@ class Extractor:
             for request, kept, file in zip(requests, stored, files, strict=False)
         ]
 
+    def missing(self, requests: Sequence[Request]) -> list[Request]:
+        """What ``extract`` would have to do of these requests."""
+        requests = self._at_size(requests)
+        stored = [self._covering(request, requests) for request in requests]
+        files = {file.path: (request, file) for request in stored for file in [self._file(request)]}
+        left = ((request, request.indices[file.rows_done() :]) for request, file in files.values())
+        return [replace(request, rows=rows) for request, rows in left if len(rows)]
+
+    def seconds_per_image(self, request: Request, images: int) -> float:
+        """The time of one process, from a small sample of the ``images`` that will be done."""
+        [request] = self._at_size([request])
+        size, most = self._chunk_size, max(images // _TIMED_ONE_IN, 2)
+        count, _ = 2, self._time(request, 2)  # The first pass also prepares the network.
+        while True:
+            decoding, network = seconds = self._time(request, count)
+            if sum(seconds) > _TIMED_SECONDS or 4 * count > most or count >= size:
+                break
+            count *= 4
+        workers = self._workers(request.split.images, images // size)
+        return (max(decoding / workers, network) if workers else decoding + network) / count
+
+    def _time(self, request: Request, count: int) -> tuple[float, float]:
+        """The seconds that decoding this many images takes, and then the network."""
+        start = time.perf_counter()
+        rows = request.indices[np.linspace(0, len(request.indices) - 1, count).astype(int)]
+        images = request.split.images
+        views = [np.asarray(request.apply(images.load(row), row)) for row in rows.tolist()]
+        decoded = time.perf_counter()
+        for _, run in groupby(views, np.shape):
+            self._embed(torch.from_numpy(np.stack(list(run))), request.view)
+        return decoded - start, time.perf_counter() - decoded
+
+    def _at_size(self, requests: Sequence[Request]) -> list[Request]:
+        return [replace(r, view=r.view.at_size(self.encoder.input_size)) for r in requests]
+
+    @property
+    def _chunk_size(self) -> int:
+        return 256 if self.encoder.input_size else 24 if self.device.type == "cpu" else 64
+
+    def _workers(self, images: Images, chunks: int) -> int:
+        """Processes that decode. On a CPU they take cores from the network, so they are few."""
+        if self.encoder.input_size and isinstance(images, ArrayImages):
+            return 0
+        share = distributed.cores_per_process()
+        return min(MOST_WORKERS, share // 4 if self.device.type == "cpu" else share, chunks // 4)
+
     def _file(self, request: Request) -> FeatureFile:
         view = repr(request.view), request.crop, request.edit_seed
         name = content_key(self.key, request.split.fingerprint, request.indices, view)
@@ -109,16 +163,12 @@ class Extractor:
 
     def _extract_split(self, requests: list[Request], files: list[FeatureFile], label: str) -> None:
         """Deal chunks out to the processes in turn. The first process writes them in order."""
-        is_small = self.encoder.input_size is not None
-        on_cpu = self.device.type == "cpu"
-        chunks = Chunks(requests, 256 if is_small else 24 if on_cpu else 64)
+        chunks = Chunks(requests, self._chunk_size)
         count, processes = len(chunks.indices), distributed.world_size()
         if not self.is_quiet:
             notice(f"Extracting {self.encoder.model.name} on {label}: {count:,} images")
-        is_light = is_small and isinstance(chunks.images, ArrayImages)
         mine = range(distributed.rank(), len(chunks), processes)
-        workers = 0 if is_light else min(_worker_count(on_cpu), len(mine) // 4)
-        features = self._features(chunks, mine, workers)
+        features = self._features(chunks, mine, self._workers(chunks.images, len(mine)))
         with progress() as bar:
             task = bar.add_task(label, total=count)
             for first in range(0, len(chunks), processes):
@@ -150,9 +200,3 @@ def _append(files: list[FeatureFile], parts: list[dict[int, Features]]) -> None:
     for part in parts:
         for index, features in part.items():
             files[index].append(features)
-
-
-def _worker_count(on_cpu: bool) -> int:
-    """Processes that decode. On a CPU they would take cores from the network, so they are few."""
-    share = distributed.cores_per_process()
-    return min(MOST_WORKERS, share // 4 if on_cpu else share)

@@ -78,6 +78,7 @@ def open_source(source: str | Path, settings: Mapping[str, Any]) -> Checkpoint:
             fetch_release(source), {**RELEASES[source].settings, **settings}
         )
         checkpoint.record |= {"name": source, "release": source}
+        _check_views(checkpoint, source)
         return checkpoint
     if path.is_dir():
         if not (path / RUN_CHECKPOINT).is_file():
@@ -97,6 +98,24 @@ def open_source(source: str | Path, settings: Mapping[str, Any]) -> Checkpoint:
         f"{str(hint).partition(' Choose from')[0]} Give a file, a release (sslbench list "
         "weights), timm:NAME, hf:REPO, random:ARCH or pixels."
     )
+
+
+def _check_views(checkpoint: Checkpoint, name: str) -> None:
+    """Files with and without multi-crop can share a name, so one is easily saved as the other."""
+    release, crops = RELEASES[name], checkpoint.record.get("local_views")
+    if release.same_as:
+        notice(f"Here {name} means {release.same_as}. Its authors use that name for two views.")
+    if release.published is None:
+        return
+    if crops is not None and bool(crops) != release.published.multicrop:
+        found = f"with {crops} local crops" if crops else "without multi-crop"
+        checkpoint.record["caveat"] = f"this file was trained {found}, unlike the release {name}"
+        warn(
+            f"{name} is {release.description}, but {checkpoint.label} was trained {found}. It is "
+            f"compared with the published scores of that. For {name} itself, see {release.url}."
+        )
+    elif crops is None and release.published.has_namesake:
+        warn(f"{checkpoint.label} does not say whether it was trained with multi-crop.")
 
 
 def _from_checkpoint(checkpoint: Checkpoint, wanted: str | None) -> Encoder:

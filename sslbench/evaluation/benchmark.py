@@ -118,6 +118,13 @@ class ImageBenchmark(Benchmark):
         """
         raise NotImplementedError(f"{type(self).__name__} defines no run().")
 
+    def passes(self, dataset: Dataset) -> int | None:
+        """For the estimate of its time: the images that go through the encoder, if that is known.
+
+        One that also goes back through it counts three times.
+        """
+        return None
+
 
 def labelled_split(dataset: Dataset, name: str, *, multilabel: bool = False) -> Split:
     """A split with one class per image, or with ``multilabel`` also one with several."""
@@ -141,6 +148,14 @@ def class_indices(*labels: NDArray[Any]) -> tuple[NDArray[Any], list[NDArray[np.
         _require_one_label(array)
     classes = np.unique(np.concatenate(labels))
     return classes, [np.searchsorted(classes, array) for array in labels]
+
+
+def require_two_classes(**labels: NDArray[Any]) -> None:
+    """With one class, any features score 100. The keys name the images, as in ``test=``."""
+    for split, array in labels.items():
+        if (array == array[0]).all():
+            images = "training" if split == "train" else split
+            raise NotApplicable(f"It needs {images} images of two classes or more, and has one.")
 
 
 def _require_one_label(labels: NDArray[Any]) -> None:

@@ -37,6 +37,7 @@ class FeaturesFile:
         self.path = Path(path).expanduser()
         if not self.path.is_file():
             raise UsageError(f"There is no file {path}. --features takes an .npz file.")
+        self._stamp = self._stamp_now()
         digest = hashlib.sha256()
         with self._archive() as archive:
             self._members = {m.filename.removesuffix(".npy"): m for m in archive.infolist()}
@@ -61,6 +62,15 @@ class FeaturesFile:
         arrays = {key: self._array(stored[key]) for key in wanted}
         self._check_together(arrays)
         return arrays
+
+    def require_unchanged(self) -> None:
+        """Refuse a score whose arrays may not be those that the hash covers."""
+        if self._stamp_now() != self._stamp:
+            raise UsageError(f"{self.path} changed while it was scored. Run the command again.")
+
+    def _stamp_now(self) -> tuple[int, int] | None:
+        status = self.path.stat() if self.path.exists() else None
+        return status and (status.st_size, status.st_mtime_ns)
 
     @contextmanager
     def _archive(self) -> Iterator[zipfile.ZipFile]:

@@ -1,17 +1,21 @@
 """What there is to do: each benchmark on each dataset, or the reason why it cannot be run."""
 
+import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from sslbench.clustering.ties import are_collapsed
 from sslbench.console import notice, warn
 from sslbench.data.dataset import Dataset
 from sslbench.data.sources import EMBEDDED, DatasetAbsent, dataset_name, is_present, open_dataset
 from sslbench.encoders.cache import content_key
 from sslbench.encoders.requests import Request
-from sslbench.errors import UsageError
+from sslbench.errors import RunError, UsageError, some_of
 from sslbench.evaluation.benchmark import Arrays, Benchmark, NotApplicable, Outcome
 from sslbench.evaluation.suites import Entry
 from sslbench.locations import data_root
@@ -43,13 +47,14 @@ class Job:
         splits = {name: request.split.fingerprint for name, request in self.requests.items()}
         return content_key(splits, dict(self.annotations))
 
-    def finished(self, outcome: Outcome, conditions: dict[str, Any]) -> Score:
-        """The record of an outcome, for features that were made under ``conditions``."""
+    def finished(self, outcome: Outcome, conditions: dict[str, Any], arrays: Arrays) -> Score:
+        """The record of an outcome on ``arrays``, whose features were made under ``conditions``."""
         if not outcome.metrics or not set(outcome.headline) <= outcome.metrics.keys():
             raise ValueError("An Outcome needs metrics, and a headline that names only those.")
         settings = self.benchmark.config.model_dump(mode="json") | outcome.settings
         incidental = {key: settings.pop(key, None) for key in self.benchmark.incidental}
         is_single_run = 1 in (settings.get("fits"), settings.get("runs"))
+        features = [rows for name, rows in arrays.items() if name.endswith("features")]
         left_out = {key for key, value in outcome.settings.items() if value is None}
         return self._score(
             fingerprint=self.fingerprint,
@@ -57,23 +62,70 @@ class Job:
             metrics=outcome.metrics,
             headline=outcome.headline or list(outcome.metrics)[:1],
             conditions=conditions | incidental | outcome.conditions,
-            notes=outcome.notes + ([_SINGLE_RUN] if is_single_run else []),
+            notes=outcome.notes
+            + self._untested_classes()
+            + ([_SINGLE_RUN] if is_single_run else []),
+            copied_images=self._copied_images(),
+            collapsed=bool(features) and are_collapsed(max(features, key=len)),
         )
 
+    def _copied_images(self) -> int:
+        splits = {request.split for request in self.requests.values()}
+        if "test" not in self.requests or not (others := splits - {self.requests["test"].split}):
+            return 0
+        test = self.requests["test"]
+        is_copy = np.any([test.split.copies_of(other) for other in others], axis=0)
+        return int(is_copy[test.indices].sum())
+
+    def _untested_classes(self) -> list[str]:
+        """A note on the classes that no test image has, which make the task an easier one."""
+        if self.dataset is None:
+            train, test = (self.annotations.get(f"{split}_labels") for split in ("train", "test"))
+            if train is None or test is None or test.ndim > 1:
+                return []
+            absent = list(map(str, np.setdiff1d(train, test)))
+        else:
+            test = self.requests["test"].split.labels if "test" in self.requests else None
+            if test is None or test.ndim > 1:
+                return []
+            names = self.dataset.classes
+            absent = [names[label] for label in np.setdiff1d(range(len(names)), test)]
+        note = f"No test image is of the class{'es' * (len(absent) > 1)} {some_of(absent, 5)}."
+        return [note] if absent else []
+
     def unfinished(self, error: Exception) -> Score:
-        return self._score(status="skipped" if is_skip(error) else "failed", reason=describe(error))
+        if is_skip(error):
+            return self._score(status="skipped", reason=describe(error))
+        # Files go by name alone, since a result holds no path of one machine.
+        frames = traceback.extract_tb(error.__traceback__) if is_crash(error) else []
+        places = [
+            f"{Path(f.filename).name}, line {f.lineno}, in {f.name}: {f.line}" for f in frames
+        ]
+        return self._score(status="failed", reason=describe(error), traceback=places or None)
 
     def _score(self, **fields: Any) -> Score:
         if self.dataset is not None:
             fields["skipped_images"] = self.dataset.skipped_images
+            read = [request.split for request in self.requests.values()]
+            fields["exif"] = read[0].images.exif if read else None
             if self.dataset.is_named:
-                fields["coverage"] = "subset" if self.dataset.is_subset else "complete"
+                partial_splits = fields["partial_splits"] = {
+                    name: sizes
+                    for name, sizes in self.dataset.partial_splits.items()
+                    if not read or self.dataset.splits[name] in read
+                }
+                fields["coverage"] = "subset" if partial_splits else "complete"
         version = self.benchmark.version
         return Score(benchmark=self.name, version=version, dataset=self.dataset_name, **fields)
 
 
 def is_skip(error: Exception) -> bool:
     return isinstance(error, NotApplicable | DatasetAbsent)
+
+
+def is_crash(error: Exception) -> bool:
+    """Whether it is a fault in some code, and not a message that was written for users."""
+    return not isinstance(error, UsageError | RunError)
 
 
 def require_paths(data: Sequence[str | Path]) -> None:
@@ -84,7 +136,12 @@ def require_paths(data: Sequence[str | Path]) -> None:
 
 
 def plan_jobs(
-    entries: Sequence[Entry], data: Sequence[str | Path], *, download: bool, skip_corrupt: bool
+    entries: Sequence[Entry],
+    data: Sequence[str | Path],
+    *,
+    download: bool,
+    skip_corrupt: bool,
+    dry_run: bool = False,
 ) -> list[list[Job]]:
     """The jobs of each dataset. No image has been hashed or decoded yet.
 
@@ -95,12 +152,13 @@ def plan_jobs(
     groups = []
     # A fault in the user's own files is reported before any dataset is downloaded.
     for source in sorted(wanted, key=lambda source: dataset_name(source) is not None):
-        opening = partial(open_dataset, source, download=download, skip_corrupt=skip_corrupt)
+        fetches = download and not dry_run
+        opening = partial(open_dataset, source, download=fetches, skip_corrupt=skip_corrupt)
         try:
             dataset = first_then_others(opening)
         except Exception as error:
             name = dataset_name(source)
-            if name is None or len(wanted) == 1:
+            if name is None or (len(wanted) == 1 and not (download and dry_run)):
                 raise
             groups.append([Job(e.name, e.build(), name, obstacle=error) for e in wanted[source]])
         else:

@@ -1,6 +1,7 @@
 """One model's scores as they come in: written to its file, announced, and averaged."""
 
 import platform
+import traceback
 from importlib.metadata import version
 from pathlib import Path
 
@@ -9,11 +10,13 @@ from pydantic import JsonValue
 
 from sslbench import distributed
 from sslbench.console import is_first_process, notice, printable, warn
+from sslbench.devices import device_name
 from sslbench.encoders.cache import content_key
+from sslbench.evaluation.jobs import Job, is_crash, is_skip
 from sslbench.evaluation.suites import catalogue
 from sslbench.evaluation.uncertainty import average
 from sslbench.lockstep import on_first
-from sslbench.reporting.schema import Metric, Model, Score
+from sslbench.reporting.schema import Metric, Model, Score, number
 from sslbench.reporting.store import add_score, read_result
 
 _LIBRARIES = ("sslbench", "torch", "torchvision", "timm", "numpy", "scikit-learn", "pillow")
@@ -24,7 +27,7 @@ def describe_environment(device: torch.device) -> dict[str, JsonValue]:
         **{library: version(library) for library in _LIBRARIES},
         "python": platform.python_version(),
         "system": f"{platform.system()} {platform.machine()}",
-        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+        "device": device_name(device),
         "processes": distributed.world_size(),
     }
 
@@ -38,6 +41,8 @@ class Ledger:
         self.model = model
         self.path = path
         self.scores: list[Score] = []
+        self.errors: list[Exception] = []
+        self._said: set[tuple[str, str]] = set()
         self._environment = environment
         self._verbose = verbose
 
@@ -53,8 +58,23 @@ class Ledger:
             subset = " (subset)" if score.coverage == "subset" else ""
             values = ", ".join(_shown(name, score.metrics[name]) for name in score.headline)
             print(printable(f"{self.model.name}  {what}{subset}: {values}"), flush=True)
-        for note in score.notes:
-            notice(f"Note on {what}: {note}")
+        # What holds for the data or the model is said once, not for each benchmark.
+        for remark in score.warnings + score.notes:
+            if (score.dataset, remark) in self._said:
+                continue
+            self._said.add((score.dataset, remark))
+            if remark in score.warnings:
+                warn(f"{self.model.name} on {score.dataset}: {remark}")
+            else:
+                notice(f"Note on {what}: {remark}")
+
+    def add_unfinished(self, job: Job, error: Exception) -> None:
+        """Record why a job was skipped or failed. A crash is shown with its traceback."""
+        if is_crash(error) and error not in self.errors:
+            notice("".join(traceback.format_exception(error)).rstrip())
+        if not is_skip(error):
+            self.errors.append(error)
+        self.add(job.unfinished(error))
 
     def add_means(self) -> None:
         """Record each mean over datasets that this run has completed or changed."""
@@ -102,9 +122,13 @@ def _mean(name: str, scores: list[Score]) -> Score:
         coverage="subset" if any(s.coverage == "subset" for s in scores) else "complete",
         conditions=first.conditions,
         skipped_images=sum(score.skipped_images for score in scores),
+        copied_images=sum(score.copied_images for score in scores),
+        collapsed=any(score.collapsed for score in scores),
     )
 
 
 def _shown(name: str, metric: Metric) -> str:
-    interval = "" if metric.low is None else f" [{metric.low:.1f}, {metric.high:.1f}]"
-    return f"{name} {metric.value:.1f}{interval}"
+    value, *ends = (
+        number(v, metric.unit) for v in (metric.value, metric.low, metric.high) if v is not None
+    )
+    return f"{name} {value}" + (f" [{', '.join(ends)}]" if ends else "")

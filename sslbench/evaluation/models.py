@@ -73,7 +73,7 @@ def file_stem(name: str) -> str:
     return re.sub(r'^\.|[\x00-\x1f<>:"/\\|?*]', "_", name)
 
 
-def result_paths(models: Sequence[Model], out: str | Path | None) -> list[Path]:
+def result_paths(models: Sequence[Model], out: str | Path | None, dry_run: bool) -> list[Path]:
     """Each model's result file, checked to be writable and not to belong to other weights."""
     place = Path(out or "results").expanduser()
     if place.suffix.lower() != ".json" or place.is_dir():
@@ -87,7 +87,8 @@ def result_paths(models: Sequence[Model], out: str | Path | None) -> list[Path]:
             raise UsageError(
                 f"Several models are named '{model.name}'. Give --name once for each model."
             )
-        make_folder(path.parent)
+        if not dry_run:
+            make_folder(path.parent)
         if path.is_dir():
             raise UsageError(f"{path} is a folder. Choose another --name or --out.")
         check_same_model(path, model)

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from sslbench import distributed
-from sslbench.console import notice
+from sslbench.console import is_first_process, notice, printable
 from sslbench.encoders.baselines import random_encoder
 from sslbench.encoders.encoder import Encoder
 from sslbench.encoders.extraction import Extractor
@@ -38,6 +38,7 @@ from sslbench.evaluation.models import (
     result_paths,
     with_random,
 )
+from sslbench.evaluation.preview import describe_jobs, describe_work
 from sslbench.evaluation.runner import Runner, score_arrays
 from sslbench.evaluation.suites import Entry, resolve_suite
 from sslbench.files import make_folder
@@ -63,6 +64,7 @@ def evaluate(
     skip_corrupt: bool = False,
     device: str = "auto",
     verbose: bool = False,
+    dry_run: bool = False,
 ) -> list[Path]:
     """Score models on benchmarks, and return each model's result file.
 
@@ -79,6 +81,7 @@ def evaluate(
         save_features: an ``.npz`` file, or a folder that gets ``DATASET/MODEL.npz``.
         skip_corrupt: leave out unreadable images, and record how many.
         verbose: print each score's headline as it arrives.
+        dry_run: print what would run and about how long it would take, and write no result.
 
     Raises:
         UsageError: an argument, a setting or the data is wrong, or nothing can be scored.
@@ -95,7 +98,7 @@ def evaluate(
     def open_ledgers(models: Sequence[Model]) -> list[Ledger]:
         for model, given in zip(models, names, strict=False):
             model.name = given
-        paths, environment = result_paths(models, out), describe_environment(chosen)
+        paths, environment = result_paths(models, out, dry_run), describe_environment(chosen)
         return [Ledger(*pair, environment, verbose) for pair in zip(models, paths, strict=True)]
 
     if files:
@@ -109,17 +112,32 @@ def evaluate(
         }
         if flag := next((flag for flag, value in for_images.items() if value), None):
             raise UsageError(f"{flag} has no meaning with --features. Drop it, or give --weights.")
-        return _conclude(_score_files(files, entries, chosen, open_ledgers))
+        return _score_files(files, entries, chosen, open_ledgers, dry_run)
 
     settings = read_settings(overrides.get("encoder"))
     extraction = validate(ExtractionSettings, overrides.get("extraction", {}), "extraction.")
     datasets = _listed(data)
     require_paths(datasets)
     loaded = first_then_others(partial(load_encoders, sources, branch, settings))
-    groups = plan_jobs(entries, datasets, download=download, skip_corrupt=skip_corrupt)
+    groups = plan_jobs(
+        entries, datasets, download=download, skip_corrupt=skip_corrupt, dry_run=dry_run
+    )
+    _say(describe_jobs(groups, with_skipped=dry_run), dry_run)
+    if dry_run and download:
+        _say(
+            ["With --download, absent datasets are fetched first. No time is known for them."], True
+        )
+        if all(job.obstacle for jobs in groups for job in jobs):
+            return []
     require_work([job for jobs in groups for job in jobs])
     encoders = with_random(loaded, partial(_default_random, groups, chosen, settings))
     ledgers = open_ledgers([recorded_model(encoder) for encoder in encoders])
+    for encoder, ledger in zip(encoders, ledgers, strict=True):
+        runner = Runner(Extractor(encoder, chosen, extraction), ledger, len(groups) == 1)
+        lines = describe_work(runner, groups, bool(save_features), is_strict=dry_run)
+        on_first(partial(_say, lines, dry_run))
+    if dry_run:
+        return [ledger.path for ledger in ledgers]
     saved = _features_paths(save_features, ledgers, groups)
     runs = list(zip(encoders, ledgers, saved, strict=True))
     # What trains on images takes hours, so every quick score is recorded first.
@@ -133,6 +151,14 @@ def evaluate(
     for ledger in ledgers:
         ledger.add_means()
     return _conclude(ledgers)
+
+
+def _say(lines: Iterable[str], is_result: bool) -> None:
+    for line in lines:
+        if not is_result:
+            notice(line)
+        elif is_first_process():
+            print(printable(line), flush=True)
 
 
 def _listed(value: object) -> list[Any]:
@@ -179,24 +205,32 @@ def _score_files(
     entries: Sequence[Entry],
     device: torch.device,
     open_ledgers: _OpenLedgers,
-) -> list[Ledger]:
+    dry_run: bool,
+) -> list[Path]:
     files = [FeaturesFile(path) for path in paths]
     work = [dict(_file_job(file, entry) for entry in entries) for file in files]
     for jobs in work:
         require_work(list(jobs))
     ledgers = open_ledgers([file.model for file in files])
     for ledger, jobs in zip(ledgers, work, strict=True):
+        lines = describe_jobs([list(jobs)], with_skipped=dry_run)
+        _say((f"{ledger.model.name}: {line}" for line in lines), dry_run)
+    if dry_run:
+        return [ledger.path for ledger in ledgers]
+    for file, ledger, jobs in zip(files, ledgers, work, strict=True):
         for job, arrays in jobs.items():
             try:
                 if job.obstacle:
                     raise job.obstacle
                 score = on_first(partial(score_arrays, job, arrays, device, {}))
+                file.require_unchanged()
             except Exception as error:
                 if isinstance(error, UsageError) and not is_skip(error):
                     raise
-                score = job.unfinished(error)
-            ledger.add(score)
-    return ledgers
+                ledger.add_unfinished(job, error)
+            else:
+                ledger.add(score)
+    return _conclude(ledgers)
 
 
 def _file_job(file: FeaturesFile, entry: Entry) -> tuple[Job, Arrays]:
@@ -225,5 +259,5 @@ def _conclude(ledgers: Sequence[Ledger]) -> list[Path]:
         raise RunError(
             f"{len(failed)} of {len(scores)} scores failed: {listed}. The first cause: "
             f"{failed[0].reason}"
-        )
+        ) from next(error for ledger in ledgers for error in ledger.errors)
     return [ledger.path for ledger in ledgers]

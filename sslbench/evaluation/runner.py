@@ -1,22 +1,24 @@
 """Running one encoder through the jobs of each dataset."""
 
 import copy
-import inspect
 import shutil
 import uuid
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from functools import cache, partial
-from importlib.metadata import version
-from importlib.resources import files
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from sslbench.clustering.kmeans import sample_rows
+from sslbench.code_hash import code_hash
 from sslbench.encoders.cache import content_key, exclusive
 from sslbench.encoders.extraction import Extractor
 from sslbench.encoders.inference import exact_float32
+from sslbench.encoders.requests import Request
 from sslbench.errors import UsageError
 from sslbench.evaluation.benchmark import Arrays, Context, ImageBenchmark
 from sslbench.evaluation.feature_files import save_features
@@ -28,7 +30,7 @@ from sslbench.locations import cache_root
 from sslbench.lockstep import first_then_others, on_all, on_first
 from sslbench.reporting.schema import Score
 
-_SCORING_PACKAGES = ("benchmarks", "clustering", "evaluation", "transfer")
+_SAMPLE = 64
 
 
 def score_arrays(
@@ -36,15 +38,7 @@ def score_arrays(
 ) -> Score:
     context = Context(device, Resampler(job.fingerprint), job.dataset)
     with exact_float32():
-        return job.finished(job.benchmark.score(arrays, context), conditions)
-
-
-@cache
-def _scoring_code() -> str:
-    """A hash of the code behind the scores, which a checkout changes without a new version."""
-    sources = (file for name in _SCORING_PACKAGES for file in files(f"sslbench.{name}").iterdir())
-    texts = sorted(file.read_text("utf-8") for file in sources if file.name.endswith(".py"))
-    return content_key(version("sslbench"), texts)
+        return job.finished(job.benchmark.score(arrays, context), conditions, arrays)
 
 
 class Runner:
@@ -83,7 +77,7 @@ class Runner:
             on_first(partial(save_features, features_file, by_name))
         for job in jobs:
             if job.obstacle:
-                self.ledger.add(job.unfinished(job.obstacle))
+                self.ledger.add_unfinished(job, job.obstacle)
                 continue
             try:
                 score = scores[job] or self._compute(job, arrays.get(job, {}))
@@ -96,7 +90,7 @@ class Runner:
         is_own = job.dataset is not None and not job.dataset.is_named
         if isinstance(error, UsageError) and not is_skip(error) and (is_own or self._only_dataset):
             raise error
-        self.ledger.add(job.unfinished(error))
+        self.ledger.add_unfinished(job, error)
 
     def _extract(self, jobs: Sequence[Job]) -> dict[Job, Arrays]:
         """What each job scores. Only the first process gets the features."""
@@ -136,18 +130,54 @@ class Runner:
                 lock.callback(shutil.rmtree, folder, ignore_errors=True)
             encoder = copy.deepcopy(extractor.encoder).cpu()
             outcome = on_all(lambda: benchmark.run(encoder, dataset, context, folder))
-            score = on_first(lambda: self._remember(job, job.finished(outcome, conditions)))
+            sample = self._sample(job)
+            score = on_first(lambda: self._remember(job, job.finished(outcome, conditions, sample)))
             shutil.rmtree(folder, ignore_errors=True)
         return score
+
+    def _sample(self, job: Job) -> Arrays:
+        """Features of a few of the job's images, which show whether the encoder has collapsed."""
+        if not job.requests:
+            return {}
+        request = list(job.requests.values())[-1]
+        rows = request.indices[sample_rows(len(request.indices), _SAMPLE, seed=0)]
+        found = self.extractor.extract([replace(request, rows=rows)], job.dataset_name)
+        return {"features": found[0]} if found else {}
+
+    def work_left(self, jobs: Sequence[Job], saves_features: bool) -> tuple[int, float, list[str]]:
+        """Images for the encoder, one process's seconds for them, and benchmarks that won't say."""
+        ready = [job for job in jobs if job.obstacle is None]
+        left = [job for job in ready if not self._recall(job)]
+        loads, unknown = [], []
+        for job in left:
+            if isinstance(job.benchmark, ImageBenchmark):
+                assert job.dataset is not None
+                if passes := job.benchmark.passes(job.dataset):
+                    loads.append((next(iter(job.requests.values())), passes))
+                else:
+                    unknown.append(job.name)
+        wanted = [
+            request
+            for job in (ready if saves_features else left)
+            if not isinstance(job.benchmark, ImageBenchmark)
+            for request in job.requests.values()
+        ]
+        loads += [(request, len(request.indices)) for request in self.extractor.missing(wanted)]
+        by_view: dict[object, list[tuple[Request, int]]] = defaultdict(list)
+        for request, images in loads:
+            by_view[request.view].append((request, images))
+        seconds = 0.0
+        for alike in by_view.values():
+            images = sum(count for _, count in alike)
+            seconds += images * self.extractor.seconds_per_image(alike[0][0], images)
+        return sum(images for _, images in loads), seconds, unknown
 
     def _key(self, job: Job) -> str | None:
         """Identifies all that decides a score. None for a module whose weights are unknown."""
         if self.extractor.key is None:
             return None
         kind = type(job.benchmark)
-        code = [job.name, kind.version, _scoring_code()]
-        with suppress(OSError, TypeError):
-            code.append(Path(inspect.getfile(kind)).read_text(encoding="utf-8", errors="replace"))
+        code = job.name, kind.version, [code_hash(k, with_sslbench=True) for k in (kind, Runner)]
         data = job.unfinished(UsageError()).model_dump(), job.fingerprint
         settings = job.benchmark.config.model_dump(mode="json")
         return content_key(self.extractor.key, self.extractor.device.type, code, data, settings)

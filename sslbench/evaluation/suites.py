@@ -10,12 +10,13 @@ import yaml
 from pydantic.alias_generators import to_snake
 
 from sslbench import plugins
+from sslbench.code_hash import code_hash
 from sslbench.console import warn
 from sslbench.data.dataset import Dataset
 from sslbench.encoders.inference import ExtractionSettings
 from sslbench.encoders.options import EncoderSettings
 from sslbench.errors import UsageError, unknown_name
-from sslbench.evaluation.benchmark import Benchmark
+from sslbench.evaluation.benchmark import Benchmark, ImageBenchmark
 from sslbench.settings import Settings, flatten, merge, setting_keys, unknown_setting, validate
 
 _OTHER_GROUPS: dict[str, type[Settings]] = {
@@ -57,6 +58,8 @@ def resolve_suite(suite: str | Iterable[str], overrides: Mapping[str, Any]) -> l
     entries: dict[str, Entry] = {}
     for reference in _references(suite):
         kind = plugins.load("benchmark", reference, Benchmark)
+        if issubclass(kind, ImageBenchmark):
+            code_hash(kind, with_sslbench=True)  # Now, while the files are as they were imported.
         name = to_snake(kind.__name__) if ":" in reference else reference
         taken = {*plugins.registered("benchmark"), *_OTHER_GROUPS, *entries}
         if ":" in reference and name in taken:

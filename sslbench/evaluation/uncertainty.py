@@ -57,6 +57,18 @@ class Resampler:
         return _metric(np.atleast_1d(runs), np.atleast_2d(resampled), items, None, signed=False)
 
 
+def covering_runs(metric: Metric, *, signed: bool = False) -> Metric:
+    """The metric with an interval for one more run, for a protocol that others run only once."""
+    if not metric.runs or metric.low is None or metric.high is None:
+        return metric
+    spread = np.std(metric.runs, ddof=1) * stdtrit(len(metric.runs) - 1, 0.975)
+    low = metric.value - float(np.hypot(metric.value - metric.low, spread))
+    high = metric.value + float(np.hypot(metric.high - metric.value, spread))
+    return metric.model_copy(
+        update={"low": low if signed else max(low, 0.0), "high": min(high, 100.0)}
+    )
+
+
 def average(metrics: Sequence[Metric]) -> Metric:
     """The unweighted mean of percentages measured on independent test sets."""
     value = float(np.mean([metric.value for metric in metrics]))

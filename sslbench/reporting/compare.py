@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 _FILE_WIDTH = 80
 _NUMBERS = (
     "value", "low", "high", "difference", "difference_low", "difference_high", "p_value", "spread",
-    "gap",
+    "gap", "budget_epochs", "budget_seconds",
 )  # fmt: skip
 
 
@@ -39,6 +39,7 @@ def compare(
     published: bool = False,
     metrics: str | Iterable[str] | None = None,
     ungroup: bool = False,
+    budget: bool = False,
     format: str | None = None,
     out: str | Path | None = None,
 ) -> "DataFrame":
@@ -47,9 +48,10 @@ def compare(
     Args:
         files: result files, folders of them, or wildcards.
         baseline: the model to take differences from, instead of each metric's leader.
-        published: add the CARP paper's scores on complete named datasets.
+        published: add published scores, where the data and the settings are theirs.
         metrics: only these metrics or benchmarks, or ``"all"``.
         ungroup: keep runs apart that differ only in seed.
+        budget: show each model's training budget as columns. The frame always has them.
         format: also print the comparison as table, markdown, csv, latex, json or html.
         out: write it to this file instead, by default in the format of its suffix.
 
@@ -58,11 +60,17 @@ def compare(
     from pandas import DataFrame
 
     table = build_table(
-        find_files(files), baseline=baseline, published=published, metrics=metrics, ungroup=ungroup
+        find_files(files),
+        baseline=baseline,
+        published=published,
+        metrics=metrics,
+        ungroup=ungroup,
+        budget=budget,
     )
     if format or out:
         _deliver(table, format, out)
-    types = dict.fromkeys(_NUMBERS, "float") | {"significant": "boolean", "seeds": "Int64"}
+    types = dict.fromkeys(_NUMBERS, "float") | {"significant": "boolean"}
+    types |= dict.fromkeys(("seeds", "budget_images", "budget_processes"), "Int64")
     frame = DataFrame(to_records(table)).astype(types)
     frame.attrs["notes"] = table.notes
     return frame

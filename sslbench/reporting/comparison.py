@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from sslbench.errors import UsageError, unknown_name
+from sslbench.reporting.budgets import add_budgets
 from sslbench.reporting.inputs import read_results
 from sslbench.reporting.protocols import caveats, find_protocols, unfinished_notes
 from sslbench.reporting.published import attach_published
@@ -21,6 +22,7 @@ def build_table(
     published: bool = False,
     metrics: str | Iterable[str] | None = None,
     ungroup: bool = False,
+    budget: bool = False,
 ) -> Table:
     results, notes = read_results(paths)
     protocols = find_protocols(results)
@@ -39,7 +41,10 @@ def build_table(
     for column in columns:
         judge(column, rows, baseline)
     notes += summarise(columns, rows)
-    table = Table(protocols, columns, rows, [], baseline, notes)
+    add_budgets(rows)
+    if budget and not any(row.budget for row in rows):
+        notes.append("No budget is known: only checkpoints that were trained here record one.")
+    table = Table(protocols, columns, rows, [], baseline, notes, budget)
     if published:
         attach_published(table)
     table.notes += unfinished_notes(results)
@@ -80,5 +85,10 @@ def _rows(results: Mapping[str, Result], columns: list[Column]) -> list[Row]:
             if metric := score.metrics.get(column.metric):
                 if score.fingerprint is None:
                     metric.resamples = None
-                rows[name].cells[column] = Cell(metric, notes=notes[column.protocol, name])
+                rows[name].cells[column] = Cell(
+                    metric,
+                    is_collapsed=score.collapsed,
+                    is_doubtful=score.collapsed or results[name].model.has_collapsed,
+                    notes=notes[column.protocol, name],
+                )
     return list(rows.values())

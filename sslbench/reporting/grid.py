@@ -6,7 +6,10 @@ from itertools import zip_longest
 from statistics import median
 from string import ascii_lowercase
 
+from sslbench.console import duration
+from sslbench.reporting.escaping import one_line
 from sslbench.reporting.protocols import in_all
+from sslbench.reporting.schema import Budget, Metric, number
 from sslbench.reporting.table import Cell, Column, Row, Table
 
 ABSENT = "-"
@@ -58,9 +61,12 @@ class Grid:
     notes: list[str] = field(default_factory=list)
 
 
-def number(value: float, unit: str = "%", sign: str = "") -> str:
-    decimals = 0 if unit != "%" and value == round(value) else 1
-    return f"{value:{sign}z.{decimals}f}"
+def beside(value: float, metric: Metric, sign: str = "") -> str:
+    """A spread or a difference, with as many decimals as its score."""
+    score = number(metric.value, metric.unit)
+    if "e" in score:
+        return f"{value:{sign}.2g}"
+    return f"{value:{sign}z.{max(len(score.partition('.')[2]), 1)}f}"
 
 
 class _Footnotes:
@@ -108,8 +114,18 @@ def lay_out(table: Table) -> Grid:
     for title, lines in sections.items():
         if filled := [line for line in lines if any(e.value is not None for e in line.entries)]:
             grid.sections.append(Section(title, filled))
-    _prepend(grid, "mean rank", [row.mean_rank for row in table.rows])
-    _prepend(grid, "average", [row.average for row in table.rows])
+    if table.shows_budget:
+        budgets = [_budget(row.budget or Budget()) for row in table.rows]
+        for title in reversed(budgets[0]):
+            if any(budget[title].text != ABSENT for budget in budgets):
+                _prepend(grid, "budget", title, [budget[title] for budget in budgets])
+    overall = {
+        "mean rank": [row.mean_rank for row in table.rows],
+        "average": [row.average for row in table.rows],
+    }
+    for title, values in overall.items():
+        if entries := [Entry(number(value), value=value) for value in values if value is not None]:
+            _prepend(grid, "overall", title, entries)
     grid.notes = _legend(grid, table, group_sizes)
     grid.notes += [f"({letter}) {note}" for note, letter in footnotes.letters.items()]
     grid.notes += table.notes
@@ -127,10 +143,10 @@ def _scores(row: Row, table: Table, footnotes: _Footnotes, with_seeds: bool = Fa
             line.entries.append(Entry(score.status if score else ABSENT))
             continue
         text = number(cell.metric.value, column.unit)
-        text += "" if cell.spread is None else f"±{cell.spread:.1f}"
+        text += "" if cell.spread is None else f"±{beside(cell.spread, cell.metric)}"
         letters = footnotes.refer(note for note in notes[column] if note not in of_row)
-        mark, is_bold = _MARKS.get(cell.standing or "", ""), cell.standing in ("best", "tied")
-        line.entries.append(Entry(text, mark, letters, is_bold, cell.metric.value, cell))
+        mark = _MARKS.get(cell.standing or "", "")
+        line.entries.append(Entry(text, mark, letters, cell.is_top, cell.metric.value, cell))
     return line
 
 
@@ -145,16 +161,16 @@ def _lines(rows: list[Row], table: Table, entry: Callable[[Cell], Entry | None])
 def _difference(cell: Cell) -> Entry | None:
     if cell.difference is None:
         return None
-    text = number(cell.difference, cell.metric.unit, "+")
+    text = beside(cell.difference, cell.metric, "+")
     if cell.verdict is None:
         return Entry(text, "?", value=cell.difference)
-    text += f"±{cell.verdict.test.high - cell.difference:.1f}"
+    text += f"±{beside(cell.verdict.test.high - cell.difference, cell.metric)}"
     is_significant = cell.verdict.is_significant
     return Entry(text, "!" if is_significant else "", "", is_significant, cell.difference)
 
 
 def _gap(cell: Cell) -> Entry | None:
-    return None if cell.gap is None else Entry(number(cell.gap, sign="+"), value=cell.gap)
+    return None if cell.gap is None else Entry(beside(cell.gap, cell.metric, "+"), value=cell.gap)
 
 
 def _margins(table: Table) -> Line:
@@ -163,18 +179,31 @@ def _margins(table: Table) -> Line:
         metrics = [row.cells[column].metric for row in table.rows if column in row.cells]
         halves = [(m.high - m.low) / 2 for m in metrics if m.low is not None and m.high is not None]
         half = median(halves) if halves else None
-        line.entries.append(Entry("" if half is None else f"±{half:.1f}", value=half))
+        text = "" if half is None else f"±{beside(half, max(metrics, key=lambda m: m.value))}"
+        line.entries.append(Entry(text, value=half))
     return line
 
 
-def _prepend(grid: Grid, title: str, values: list[float | None]) -> None:
-    """Add a first column, with a value for each measured model."""
-    if None in values:
-        return
-    grid.headings.insert(0, Heading("overall", "", Entry(title)))
+def _budget(budget: Budget) -> dict[str, Entry]:
+    def entry(value: float | None, text: Callable[[float], str]) -> Entry:
+        return Entry(ABSENT if value is None else text(value), value=value)
+
+    several = f"{budget.processes} x " if (budget.processes or 1) > 1 else ""
+    return {
+        "epochs": entry(budget.epochs, "{:.4g}".format),
+        "images": entry(budget.images, "{:,}".format),
+        "views": Entry(one_line(budget.views or ABSENT)),
+        "time": entry(budget.seconds, duration),
+        "device": Entry(one_line(several + budget.device) if budget.device else ABSENT),
+    }
+
+
+def _prepend(grid: Grid, benchmark: str, title: str, entries: list[Entry]) -> None:
+    """Add a first column, with an entry for each measured model."""
+    grid.headings.insert(0, Heading(benchmark, "", Entry(title)))
     lines = [line for section in grid.sections for line in section.lines]
-    for line, value in zip_longest(lines, values):
-        line.entries.insert(0, Entry("" if value is None else number(value), value=value))
+    for line, entry in zip_longest(lines, entries):
+        line.entries.insert(0, entry or Entry(""))
 
 
 def _legend(grid: Grid, table: Table, group_sizes: set[int]) -> list[str]:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from sslbench.reporting.grid import number
+from sslbench.reporting.schema import number
 from sslbench.reporting.table import Cell, Column, Protocol, Row, Table
 
 _SWEPT_METRIC = re.compile(r"(?P<stem>.+)_(?:(?P<variable>[kn])(?P<size>\d{1,9})|full)")
@@ -76,8 +76,7 @@ def interval_plots(table: Table, of_differences: bool) -> list[IntervalPlot]:
 def _score(row: Row, cell: Cell) -> Interval:
     metric = cell.metric
     bounds = None if metric.low is None or metric.high is None else (metric.low, metric.high)
-    is_top = cell.standing in ("best", "tied")
-    return Interval(row, metric.value, number(metric.value, metric.unit), bounds, is_top)
+    return Interval(row, metric.value, number(metric.value, metric.unit), bounds, cell.is_top)
 
 
 def _difference(row: Row, cell: Cell) -> Interval | None:

@@ -14,12 +14,21 @@ _MOST_REASONS = 3
 T = TypeVar("T")
 
 
+STANDARD: dict[str, Any] = {
+    "mean": [0.485, 0.456, 0.406],
+    "std": [0.229, 0.224, 0.225],
+    "precision": "float32",
+}
+"""The conditions of the published protocols. Any other is standard when it is not set."""
+
+
 class _Departure(NamedTuple):
-    """A condition in which one score differs from most others of its protocol."""
+    """A condition in which one score differs from the others of its protocol."""
 
     key: str
     own: Any
     usual: Any
+    """None where it is not set, or where the others have no one value."""
 
 
 def find_protocols(results: Mapping[str, Result]) -> list[Protocol]:
@@ -64,9 +73,13 @@ def _tell_apart(variants: list[Protocol]) -> None:
         protocol.variant = f"({number})"
         if fingerprint := protocol.example.fingerprint:
             chosen["data fingerprint"] = short_hash(fingerprint)
+        else:
+            del chosen["data fingerprint"]
+        facts = (
+            describe({key: chosen[key]}) if key in chosen else f"no {key}" for key in differing
+        )
         protocol.notes.append(
-            f"{protocol.label} is ranked apart, as the protocols differ. "
-            f"It has {describe({key: chosen.get(key) for key in differing})}."
+            f"{protocol.label} is ranked apart, as the protocols differ. It has {', '.join(facts)}."
         )
 
 
@@ -100,12 +113,8 @@ def caveats(protocols: Iterable[Protocol]) -> dict[tuple[Protocol, str], list[st
         everywhere = in_all(by_protocol.values())
         for protocol, departures in by_protocol.items():
             only_here = [departure for departure in departures if departure not in everywhere]
-            notes[protocol, name] = _own_caveats(protocol.scores[name]) + [
-                f"Run with {describe({d.key: d.own for d in part})}, "
-                f"where others have {describe({d.key: d.usual for d in part})}."
-                for part in (everywhere, only_here)
-                if part
-            ]
+            sentences = [_sentence(part) for part in (everywhere, only_here) if part]
+            notes[protocol, name] = _own_caveats(protocol.scores[name]) + sentences
     return notes
 
 
@@ -116,24 +125,45 @@ def in_all(lists: Iterable[list[T]]) -> list[T]:
 
 
 def _departures(protocol: Protocol) -> dict[str, list[_Departure]]:
-    conditions = {name: flatten(score.conditions) for name, score in protocol.scores.items()}
-    usual = {}
-    for key in _differing_keys(list(conditions.values())):
-        values = [condition.get(key) for condition in conditions.values()]
-        commonest = Counter(map(_frozen, values)).most_common(1)[0][0]
-        usual[key] = next(value for value in values if _frozen(value) == commonest)
-    return {
-        name: [
-            _Departure(k, own.get(k), value) for k, value in usual.items() if own.get(k) != value
-        ]
-        for name, own in conditions.items()
+    """A score departs from the standard if any has that, and else from what most have."""
+    conditions = {
+        name: STANDARD | flatten(score.conditions)
+        for name, score in protocol.scores.items()
+        if score.conditions
     }
+    departures: dict[str, list[_Departure]] = {name: [] for name in protocol.scores}
+    for key in _differing_keys(list(conditions.values())):
+        values = {name: own.get(key) for name, own in conditions.items()}
+        usual = STANDARD.get(key)
+        if usual not in values.values():
+            usual = majority(list(values.values()))
+        for name, own in values.items():
+            if own != usual and own is not None:
+                departures[name].append(_Departure(key, own, usual))
+    return departures
+
+
+def majority(values: list[T]) -> T | None:
+    """The value that more than half have, if there is one."""
+    [(commonest, count)] = Counter(map(_frozen, values)).most_common(1)
+    return next(v for v in values if _frozen(v) == commonest) if 2 * count > len(values) else None
+
+
+def _sentence(departures: list[_Departure]) -> str:
+    own = describe({d.key: d.own for d in departures})
+    usual = describe({d.key: d.usual for d in departures if d.usual is not None})
+    return f"Run with {own}, " + (f"where others have {usual}." if usual else "unlike others.")
 
 
 def _own_caveats(score: Score) -> list[str]:
-    notes = []
+    notes = score.warnings
     if score.coverage == "subset":
-        notes.append(f"On a subset of {score.dataset}, not the complete dataset.")
+        sizes = ", ".join(
+            f"{split} has {size:,} images for the official {official:,}"
+            for split, (size, official) in score.partial_splits.items()
+        )
+        subset = f"On a subset of {score.dataset}"
+        notes.append(f"{subset}: {sizes}." if sizes else f"{subset}, not the complete dataset.")
     if score.skipped_images:
         notes.append(f"Unreadable images left out: {score.skipped_images}.")
     if score.fingerprint is None:

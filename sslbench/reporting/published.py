@@ -1,28 +1,34 @@
-"""The CARP paper's scores, beside measurements of the same protocol on the same data."""
+"""Published scores, beside measurements of the same protocol on the same data.
+
+Each source is a pair of files in ``benchmarks/published``: its scores, and their settings.
+"""
 
 import csv
-from collections import defaultdict
-from pathlib import Path
+from collections.abc import Iterator
+from functools import cache
+from importlib.resources import files
 from typing import Any, NamedTuple
 
-from sslbench.files import read_text
+import yaml
+
 from sslbench.releases import RELEASES
 from sslbench.reporting.inputs import unused_name
-from sslbench.reporting.schema import Metric
-from sslbench.reporting.table import Cell, Protocol, Row, Table
-from sslbench.settings import flatten, read_yaml
+from sslbench.reporting.protocols import STANDARD
+from sslbench.reporting.schema import Metric, Model
+from sslbench.reporting.table import Cell, Column, Protocol, Row, Table
+from sslbench.settings import Settings, flatten
 
-_Key = tuple[str, str, str]
-"""Benchmark, dataset and metric."""
+_SPELT = {True: "yes", False: "no"}
 
 
 class _Model(NamedTuple):
-    """As published.csv spells it. The draft's checkpoints need not be the paper's."""
+    """As a source's lines spell it. A draft's checkpoints need not be its paper's."""
 
     method: str
-    epochs: str
-    multicrop: str
-    is_draft: bool
+    epochs: str = ""
+    multicrop: str = ""
+    weights: str = ""
+    is_draft: bool = False
 
     @property
     def name(self) -> str:
@@ -35,89 +41,110 @@ class _Model(NamedTuple):
         return " ".join(part for part in parts if part)
 
 
+class Source(Settings):
+    """One paper or leaderboard. ``benchmarks/published/carp.yaml`` explains the fields."""
+
+    lines: list[dict[str, str]]
+    settings: dict[str, dict[str, dict[str, Any]]]
+    sampled_splits: dict[str, list[str]] = {}  # noqa: RUF012 (pydantic copies defaults)
+    remark: str | None = None
+    notes: list[dict[str, Any]] = []  # noqa: RUF012
+
+    def lines_of(self, protocol: Protocol) -> list[dict[str, str]]:
+        task = (protocol.benchmark, protocol.dataset)
+        return [line for line in self.lines if (line["protocol"], line["dataset"]) == task]
+
+    def cells(self, column: Column) -> Iterator[tuple[_Model, Cell]]:
+        for line in self.lines_of(column.protocol):
+            if line["metric"] == column.metric:
+                fields = {key: line[key] for key in _Model._fields if key in line}
+                notes = [f"Published in {line['source']}."]
+                notes += [n["text"] for n in self.notes if n["where"].items() <= line.items()]
+                cell = Cell(Metric(value=float(line["value"])), source=line["source"], notes=notes)
+                yield _Model(**fields, is_draft="draft" in line["source"]), cell
+
+    def objection(self, protocol: Protocol) -> str | None:
+        """Why this source's scores are not comparable with the protocol's."""
+        sampled = set(self.sampled_splits.get(protocol.benchmark, ()))
+        for score in protocol.scores.values():
+            if score.coverage == "custom":
+                return "it was read as your own files, not as the named dataset"
+            is_enough = score.partial_splits and score.partial_splits.keys() <= sampled
+            if score.coverage == "subset" and not is_enough:
+                return "it is a subset"
+            if score.skipped_images:
+                return "images were left out"
+        settings, own = self.settings[protocol.benchmark], flatten(protocol.example.settings)
+        theirs = flatten(settings["all"] | settings.get(protocol.dataset, {}))
+        if differing := [key for key, value in theirs.items() if own.get(key) != value]:
+            return f"the paper has other settings ({', '.join(differing)})"
+        return None
+
+
+@cache
+def sources() -> list[Source]:
+    folder = files("sslbench.benchmarks") / "published"
+    names = sorted(file.name for file in folder.iterdir() if file.name.endswith(".csv"))
+    return [
+        Source(
+            lines=list(csv.DictReader((folder / name).read_text("utf-8").splitlines())),
+            **yaml.safe_load((folder / name.replace(".csv", ".yaml")).read_bytes()),
+        )
+        for name in names
+    ]
+
+
 def attach_published(table: Table) -> None:
-    """Add published rows, and to each official release its published values."""
-    paper = read_yaml(Path(__file__).with_suffix(".yaml"))
-    scores = _read_scores(paper["notes"])
-    datasets = {(benchmark, dataset) for benchmark, dataset, _ in scores}
-    accepted = []
-    for protocol in dict.fromkeys(column.protocol for column in table.columns):
-        if (protocol.benchmark, protocol.dataset) not in datasets:
-            continue
-        settings = paper["settings"][protocol.benchmark]
-        if why := _objection(protocol, settings["all"] | settings.get(protocol.dataset, {})):
-            table.notes.append(f"No published scores beside {protocol.label}: {why}.")
-        else:
-            accepted.append(protocol)
+    """Add published rows, and give each measurement of the same weights its published values."""
     rows: dict[_Model, Row] = {}
     taken = {row.name for row in table.rows}
+    notes: dict[str | None, None] = {}
     for column in table.columns:
-        if column.protocol in accepted:
-            key = (column.protocol.benchmark, column.protocol.dataset, column.metric)
-            for model, cell in scores.get(key, {}).items():
+        for source in (source for source in sources() if source.lines_of(column.protocol)):
+            if why := source.objection(column.protocol):
+                notes[f"No published scores beside {column.protocol.label}: {why}."] = None
+                continue
+            for model, cell in source.cells(column):
                 row = rows.setdefault(model, Row(unused_name(model.name, taken), "published"))
-                row.cells[column] = cell
+                row.cells.setdefault(column, cell)  # A paper may repeat a score.
+                notes[source.remark] = None
     table.published = sorted(rows.values(), key=lambda row: row.name.lower())
+    table.notes += filter(None, notes)
     for row in table.rows:
-        table.notes += _attach_to_release(row, rows, paper["conditions"])
+        table.notes += _attach_gaps(row, rows)
     table.notes.append(
-        "Published scores are for ResNet-50, and are left out of tests, ranks and averages."
+        "Published scores are left out of tests, ranks and averages."
         if rows
-        else "No published score applies. They need the paper's settings on a complete named "
+        else "No published score applies. They need their source's settings on a complete named "
         "dataset, such as cifar10."
     )
 
 
-def _read_scores(remarks: list[dict[str, Any]]) -> dict[_Key, dict[_Model, Cell]]:
-    """The paper repeats some scores; the first source is kept."""
-    scores: dict[_Key, dict[_Model, Cell]] = defaultdict(dict)
-    for line in csv.DictReader(read_text(Path(__file__).with_suffix(".csv")).splitlines()):
-        model = _Model(line["method"], line["epochs"], line["multicrop"], "draft" in line["source"])
-        key = (line["protocol"], line["dataset"], line["metric"])
-        notes = [f"Published in {line['source']}."]
-        notes += [remark["text"] for remark in remarks if remark["where"].items() <= line.items()]
-        cell = Cell(Metric(value=float(line["value"])), source=line["source"], notes=notes)
-        scores[key].setdefault(model, cell)
-    return scores
-
-
-def _objection(protocol: Protocol, paper: dict[str, object]) -> str | None:
-    coverages = {score.coverage for score in protocol.scores.values()}
-    if coverages != {"complete"}:
-        return (
-            "it is a subset"
-            if "subset" in coverages
-            else "it was read as your own files, not as the named dataset"
-        )
-    if any(score.skipped_images for score in protocol.scores.values()):
-        return "images were left out"
-    own = flatten(protocol.example.settings)
-    if differing := [key for key, value in flatten(paper).items() if own.get(key) != value]:
-        return f"the paper has other settings ({', '.join(differing)})"
-    return None
-
-
-def _attach_to_release(row: Row, published: dict[_Model, Row], usual: dict[str, Any]) -> list[str]:
-    """Give an official release its published values, and say whose they are."""
-    measured = next(iter(row.results.values())).model
+def _published_as(measured: Model, published: dict[_Model, Row]) -> list[_Model]:
+    """The published models that have these weights, the most authoritative first."""
     release = RELEASES.get(measured.release or "")
     if release is None or (which := release.published) is None:
-        return []
-    spelt = {True: "yes", False: "no"}
-    paper = _Model(
-        which.method, str(which.epochs), spelt[which.multicrop ^ which.misprinted], False
-    )
-    draft = paper._replace(multicrop=spelt[which.multicrop], is_draft=True)
-    # The draft quotes the same releases as the paper, but its CARP models are other checkpoints.
-    models = [paper] if which.method == "CARP" else [paper, draft]
-    expected = usual | release.settings
+        return [model for model in published if model.weights == measured.source]
+    # What the file says of itself counts for more than the name that it was saved under.
+    multicrop = which.multicrop if measured.local_views is None else measured.local_views > 0
+    paper = _Model(which.method, str(which.epochs), _SPELT[multicrop ^ which.misprinted])
+    draft = paper._replace(multicrop=_SPELT[multicrop], is_draft=True)
+    return [paper, draft] if which.in_draft else [paper]
+
+
+def _attach_gaps(row: Row, published: dict[_Model, Row]) -> list[str]:
+    """Give a row the published values of its weights, and say whose they are."""
+    name, result = next(iter(row.results.items()))
+    measured, release = result.model, RELEASES.get(result.model.release or "")
+    usual = STANDARD | {"input_size": None}
+    expected = usual | (release.settings if release else {})
     twins: dict[str, None] = {}
     altered: dict[str, None] = {}
-    for twin in filter(None, map(published.get, models)):
+    for twin in filter(None, map(published.get, _published_as(measured, published))):
         for column, cell in row.cells.items():
             if column not in twin.cells or cell.published is not None:
                 continue
-            own = column.protocol.scores[next(iter(row.results))].conditions
+            own = column.protocol.scores[name].conditions
             if changes := [key for key in usual if own.get(key, expected[key]) != expected[key]]:
                 altered |= dict.fromkeys(changes)
             else:
@@ -126,6 +153,9 @@ def _attach_to_release(row: Row, published: dict[_Model, Row], usual: dict[str, 
                 twins[twin.name] = None
     branch = f" (branch {measured.branch})" if measured.branch else ""
     notes = [f"The gap of {row.name}{branch} is to {', else '.join(twins)}."] if twins else []
+    has_namesake = release and release.published and release.published.has_namesake
+    if twins and has_namesake and measured.local_views is None:
+        notes.append(f"Whether the file of {row.name} had multi-crop could not be checked.")
     if altered:
         notes.append(f"No gap where {row.name} ran with another {', '.join(altered)}.")
     return notes

@@ -19,18 +19,22 @@ def judge(column: Column, rows: list[Row], baseline: str | None) -> None:
     cells = {row.name: row.cells[column] for row in rows if column in row.cells}
     verdicts: dict[Pair, Verdict] = {}
     if column.is_ranked and len(cells) > 1:
-        column.reference = max(cells, key=lambda name: cells[name].metric.value)
-        leader = cells[column.reference]
         # The leader is picked after the fact, so any of the pairs could have been tested.
         family = comb(len(cells), 2)
-        verdicts = _against(leader, list(cells.values()), family)
         for cell in cells.values():
-            if verdict := verdicts.get((cell, leader)):
+            cell.standing = "untested"
+        if sound := {name: cell for name, cell in cells.items() if not cell.is_collapsed}:
+            column.reference = max(sound, key=lambda name: sound[name].metric.value)
+            leader = cells[column.reference]
+            leader.standing = "best"
+            verdicts = _against(leader, list(cells.values()), family)
+            for (cell, _), verdict in verdicts.items():
                 cell.standing = "worse" if verdict.is_significant else "tied"
-            else:
-                cell.standing = "best" if cell is leader else "untested"
-        for row in rows:
-            _note_weak_tie(row, column, leader, family)
+            for row in rows:
+                _note_weak_tie(row, column, leader, family)
+        if len({cell.metric.value for cell in cells.values()}) == 1:
+            for cell in cells.values():
+                cell.is_doubtful = True
     if baseline is not None:
         column.reference = baseline if baseline in cells else None
         if column.reference is not None:
@@ -49,6 +53,7 @@ def _note_weak_tie(row: Row, column: Column, leader: Cell, family: int) -> None:
         verdicts = _against(leader, runs, family).values()
         if sum(v.is_significant and v.test.value < 0 for v in verdicts) == len(runs):
             row.cells[column].notes.append(_WEAK_TIE)
+            row.cells[column].is_doubtful = True
 
 
 def _against(reference: Cell, cells: list[Cell], family: int) -> dict[Pair, Verdict]:
@@ -56,6 +61,7 @@ def _against(reference: Cell, cells: list[Cell], family: int) -> dict[Pair, Verd
 
 
 def _test(pairs: list[Pair], family: int) -> dict[Pair, Verdict]:
+    pairs = [(a, b) for a, b in pairs if not (a.is_collapsed or b.is_collapsed)]
     tests = {
         (a, b): test for a, b in pairs if (test := seed_test(a.metric, b.metric, a.seeds, b.seeds))
     }

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from sslbench.reporting.escaping import csv_table, one_line
+from sslbench.reporting.schema import Budget
 from sslbench.reporting.table import Cell, Column, Row, Table
 
 _CSV_DETAILS = (
@@ -48,8 +49,13 @@ def _record(row: Row, column: Column, cell: Cell) -> dict[str, Any]:
         "spread": cell.spread,
         "gap": cell.gap,
         "source": cell.source,
+        **_budget(row),
         "notes": row.caveats + column.protocol.notes + cell.notes,
     }
+
+
+def _budget(row: Row) -> dict[str, Any]:
+    return {f"budget_{key}": getattr(row.budget, key, None) for key in Budget.model_fields}
 
 
 def to_json(table: Table) -> str:
@@ -64,12 +70,14 @@ def to_csv(table: Table) -> str:
     def field(column: Column, key: str) -> list[Any]:
         return [record[column][key] if column in record else None for record in records]
 
+    budget_keys = list(_budget(rows[0])) if table.shows_budget else []
     columns = [("model", [row.name for row in rows])]
     columns += [(column.label, field(column, "value")) for column in shown]
     optional: list[tuple[str, list[Any]]] = [
         ("average", [row.average for row in rows]),
         ("mean rank", [row.mean_rank for row in rows]),
         ("seeds", [len(row.runs) or None for row in rows]),
+        *((key, [_budget(row)[key] for row in rows]) for key in budget_keys),
         *((f"{c.label} {key}", field(c, key)) for c in shown for key in _CSV_DETAILS),
         ("notes", [_notes(row, shown) or None for row in rows]),
     ]
@@ -95,5 +103,5 @@ def _notes(row: Row, columns: list[Column]) -> str:
 
 def _for_spreadsheet(value: Any) -> Any:
     if isinstance(value, float):
-        return round(value, 4)
+        return round(value, 4) if abs(value) >= 0.1 else float(f"{value:.4g}")
     return one_line(value) if isinstance(value, str) else value

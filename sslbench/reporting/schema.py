@@ -6,9 +6,16 @@ from pydantic import BaseModel, ConfigDict, Field, JsonValue, model_validator
 
 SCHEMA = 1
 RESAMPLES = 200
+COLLAPSED_SHARE = 0.9
+"""Training has collapsed when one prototype takes more than this share of the images."""
 
 # Bounded, so that no variance or axis overflows.
 Number = Annotated[float, Field(gt=-1e100, lt=1e100)]
+
+
+def _later(default: Any) -> Any:
+    """A field that is written only where it applies, so that rewriting a file adds nothing."""
+    return Field(default=default, exclude_if=lambda value: value == default)
 
 
 class _Record(BaseModel):
@@ -62,6 +69,11 @@ class Score(_Record):
             be ranked together.
         conditions: what varies by model or machine: normalisation, input size, precision, engine.
         coverage: ``complete`` or ``subset`` for a named dataset, ``custom`` for a user's own data.
+        partial_splits: for a subset, each split's number of images and the official one.
+        copied_images: how many test images are, byte for byte, also training images.
+        collapsed: the encoder gave nearly every image the same feature.
+        exif: whether image files were turned upright. None where there are no files.
+        traceback: where a benchmark crashed.
         headline: the metrics that a table shows by default.
         notes: what was left out or changed to suit the data, as sentences.
         environment: where it was computed, once that is no longer the file's ``environment``.
@@ -79,6 +91,11 @@ class Score(_Record):
     coverage: Literal["complete", "subset", "custom"] = "custom"
     conditions: dict[str, JsonValue] = {}
     skipped_images: int = 0
+    partial_splits: dict[str, tuple[int, int]] = _later({})
+    copied_images: int = _later(0)
+    collapsed: bool = _later(False)
+    exif: Literal["applied", "ignored"] | None = _later(None)
+    traceback: list[str] | None = _later(None)
     notes: list[str] = []
     environment: dict[str, JsonValue] | None = None
 
@@ -87,6 +104,37 @@ class Score(_Record):
         if self.status == "ok" and not self.metrics:
             raise ValueError('a score whose status is "ok" must have "metrics"')
         return self
+
+    @property
+    def warnings(self) -> list[str]:
+        """Why the score may not mean what it seems to, as sentences."""
+        warnings = []
+        if self.collapsed:
+            warnings.append(
+                "The features have collapsed: nearly every image has the same one. Such a score "
+                "says nothing, and is not ranked."
+            )
+        if count := self.copied_images:
+            copies = "image is an exact copy" if count == 1 else "images are exact copies"
+            warnings.append(f"{count:,} test {copies} of training images, which inflates scores.")
+        return warnings
+
+
+class Budget(_Record):
+    """What a training run spent.
+
+    Attributes:
+        images: how many it saw, counting each once in every epoch.
+        views: of each image, as in ``2x224+6x96``.
+        seconds: in training steps, without each epoch's probe and save.
+    """
+
+    epochs: Number | None = None
+    images: int | None = None
+    views: str | None = None
+    seconds: Number | None = None
+    device: str | None = None
+    processes: int | None = None
 
 
 class Model(_Record):
@@ -99,6 +147,9 @@ class Model(_Record):
         caveat: what every table must say of this model, such as that its method was re-implemented.
         group: for a checkpoint made here, a label shared by runs that differ only in seed.
         step: for a checkpoint made here, its training step. Runs are grouped only at one step.
+        code: for a method that is not built in, a hash of its code. Runs with another are apart.
+        init: the weights from which its training started, if those were not random.
+        local_views: for a release, the number of local crops that its file says it was trained on.
         history: for a checkpoint made here, one record per epoch, as in ``metrics.jsonl``.
     """
 
@@ -113,7 +164,16 @@ class Model(_Record):
     group: str | None = None
     seed: int | None = None
     step: int | None = None
+    code: str | None = _later(None)
+    init: str | None = _later(None)
+    budget: Budget | None = _later(None)
+    local_views: int | None = _later(None)
     history: list[dict[str, Number | None]] | None = None
+
+    @property
+    def has_collapsed(self) -> bool:
+        """Whether its training ended with nearly all images on one prototype."""
+        return ((self.history or [{}])[-1].get("largest_prototype_share") or 0) > COLLAPSED_SHARE
 
 
 class Result(_Record):
@@ -121,3 +181,12 @@ class Result(_Record):
     model: Model
     environment: dict[str, JsonValue] = {}
     scores: list[Score] = []
+
+
+def number(value: float, unit: str = "%", sign: str = "") -> str:
+    """A score as tables print it: with one decimal, or with more where that would hide it."""
+    if unit != "%" and value == round(value):
+        return f"{value:{sign}z.0f}"
+    if 1e-9 < abs(value) < (0.05 if unit == "%" else 1):
+        return f"{value:{sign}.{2 if unit == '%' else 3}g}"
+    return f"{value:{sign}z.1f}"

@@ -18,11 +18,12 @@ def group_seeds(rows: list[Row], baseline: str | None) -> tuple[list[Row], list[
     for row in rows:
         model = _model(row)
         is_run = model.group is not None and model.seed is not None
-        candidates[(model.group, _stage(model)) if is_run else row].append(row)
+        candidates[(model.group, model.code, _stage(model)) if is_run else row].append(row)
     names = {row.name for row in rows}
     stages = Counter(_model(runs[0]).group or "" for runs in candidates.values() if len(runs) > 1)
     labels = _short_labels(stages, names)
-    grouped, notes = [], []
+    grouped, notes = [], _notes_on_code(rows)
+    edited = _codes(rows)
     for runs in candidates.values():
         model = _model(runs[0])
         group = model.group or ""
@@ -35,10 +36,35 @@ def group_seeds(rows: list[Row], baseline: str | None) -> tuple[list[Row], list[
             name = labels[group] + (f" ({_stage(model)})" if stages[group] > 1 else "")
             if (shared := _name_without_seed(runs)) and shared not in names:
                 name = shared
+            if len(edited[group]) > 1:
+                name += f" ({_code_label(model.code)})"
             name = unused_name(one_line(name), names)
             names.add(name)
             grouped.append(_group(name, runs))
     return grouped, notes
+
+
+def _codes(rows: list[Row]) -> dict[str, dict[str | None, list[str]]]:
+    """For each group, the names of its runs by the code of their method."""
+    codes: dict[str, dict[str | None, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for row in rows:
+        if group := _model(row).group:
+            codes[group][_model(row).code].append(row.name)
+    return codes
+
+
+def _code_label(code: str | None) -> str:
+    return "code " + "+".join(part[:6] for part in code.split("+")) if code else "code not recorded"
+
+
+def _notes_on_code(rows: list[Row]) -> list[str]:
+    return [
+        f"The runs of '{group}' are kept apart, as their method's code is not the same: "
+        + "; ".join(f"{', '.join(names)} ({_code_label(code)})" for code, names in codes.items())
+        + "."
+        for group, codes in _codes(rows).items()
+        if len(codes) > 1
+    ]
 
 
 def _name_without_seed(runs: list[Row]) -> str | None:
@@ -79,6 +105,10 @@ def _group(name: str, runs: list[Row]) -> Row:
         cells = [run.cells[column] for run in runs if column in run.cells]
         mean = group.cells[column] = _mean([cell.metric for cell in cells])
         mean.notes = list(dict.fromkeys(note for cell in cells for note in cell.notes))
+        mean.is_doubtful = any(cell.is_doubtful for cell in cells)
+        mean.is_collapsed = all(cell.is_collapsed for cell in cells)
+        if collapsed := sum(cell.is_collapsed for cell in cells) % len(cells):
+            mean.notes.append(f"Features have collapsed in {collapsed} of the {len(cells)} seeds.")
         if len(cells) < len(runs):
             mean.notes.append(f"Only {len(cells)} of the {len(runs)} seeds have this score.")
     return group

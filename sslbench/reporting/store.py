@@ -114,7 +114,7 @@ def add_score(path: Path, model: Model, environment: Mapping[str, JsonValue], sc
     make_folder(path.parent)
     with FileLock(path.with_name(f".{path.name}.lock")):
         result = _read_or_start(path, model)
-        result.model = result.model.model_copy(update=model.model_dump(exclude_none=True))
+        result.model = result.model.model_copy(update={k: v for k, v in model if v is not None})
         if result.environment != environment:
             for earlier in result.scores:
                 earlier.environment = earlier.environment or result.environment

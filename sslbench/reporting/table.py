@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from sslbench.reporting.schema import Metric, Result, Score
+from sslbench.reporting.schema import COLLAPSED_SHARE, Budget, Metric, Result, Score
 from sslbench.reporting.statistics import ALPHA, Difference
 
 Standing = Literal["best", "tied", "worse", "untested"]
@@ -78,6 +78,8 @@ class Cell:
 
     Attributes:
         seeds: the runs' values when ``metric`` is their mean, and ``spread`` their deviation.
+        is_collapsed: its features had collapsed, so it is neither tested nor ranked.
+        is_doubtful: leading, or tying with the leader, says nothing in its favour.
         difference, verdict: against the column's reference.
         published, source: the published value of the same release, and where it was printed.
     """
@@ -85,12 +87,19 @@ class Cell:
     metric: Metric
     seeds: list[float] = field(default_factory=list)
     spread: float | None = None
+    is_collapsed: bool = False
+    is_doubtful: bool = False
     standing: Standing | None = None
     difference: float | None = None
     verdict: Verdict | None = None
     published: float | None = None
     source: str | None = None
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def is_top(self) -> bool:
+        """Whether it is set in bold."""
+        return self.standing in ("best", "tied") and not self.is_doubtful
 
     @property
     def gap(self) -> float | None:
@@ -108,12 +117,20 @@ class Row:
     runs: list["Row"] = field(default_factory=list)
     average: float | None = None
     mean_rank: float | None = None
+    budget: Budget | None = None
+    notes: list[str] = field(default_factory=list)
 
     @property
     def caveats(self) -> list[str]:
         """The footnotes of the model itself, whatever the benchmark."""
-        caveats = dict.fromkeys(result.model.caveat for result in self.results.values())
-        return [f"Caveat: {caveat.rstrip('.')}." for caveat in caveats if caveat]
+        models = [result.model for result in self.results.values()]
+        caveats = [f"Caveat: {model.caveat.rstrip('.')}." for model in models if model.caveat]
+        caveats += [f"Its training started from the weights {m.init}." for m in models if m.init]
+        if count := sum(model.has_collapsed for model in models):
+            seeds = f" in {count} of {len(models)} seeds" if count < len(models) else ""
+            share = f"over {COLLAPSED_SHARE:.0%} of the images"
+            caveats.append(f"Training collapsed{seeds}: one prototype takes {share}.")
+        return [*dict.fromkeys(caveats), *self.notes]
 
     def unfinished(self, protocol: Protocol) -> Score | None:
         """The skipped or failed score, if any, that explains an empty cell."""
@@ -135,6 +152,7 @@ class Table:
     published: list[Row]
     baseline: str | None
     notes: list[str]
+    shows_budget: bool = False
 
     @property
     def shown(self) -> list[Column]:

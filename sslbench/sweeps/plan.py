@@ -82,6 +82,7 @@ class Planner:
             # In full, since a resumed run would keep a setting that was merely left out.
             settings = merge(run.config.model_dump(mode="json"), asked)
             run = check(settings, resume=True)
+            _refuse_other_code(run, run.recorded_code, checkpoint)
             build_method(run.method, run.config, run.plan, run.config.init)
             train = ["train", "--resume", f"--out={run.folder.path}", f"--device={self.device}"]
             return Job((train + _set_flags(settings), evaluate), receipt)
@@ -93,6 +94,7 @@ class Planner:
                 f"{result} comes from other settings or data. Choose other folders with --out "
                 "and --runs, or delete it and its run."
             )
+        _refuse_other_code(run, model.code, result)
         # Checkpoints are large, so users delete them and keep the results.
         if not checkpoint.exists() or (receipt.exists() and read_text(receipt) == str(evaluate)):
             return Job()
@@ -129,6 +131,17 @@ class Planner:
             f"--out={self.results}",
             f"--device={self.device}",
         ]
+
+
+def _refuse_other_code(run: Run, recorded: str | None, file: Path) -> None:
+    method = run.config.method.name
+    if run.code and recorded is None:
+        warn(f"{file} does not record the code of {method}, so an edit would go unnoticed.")
+    elif recorded != run.code:
+        raise UsageError(
+            f"{file} comes from other code: {method}, or a module that it imports, has been "
+            "edited since. Choose other folders with --out and --runs, or delete it and its run."
+        )
 
 
 def _set_flags(settings: dict[str, Any]) -> list[str]:

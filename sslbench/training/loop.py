@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from sslbench import distributed
+from sslbench.devices import device_name
 from sslbench.errors import Interrupted, RunError
 from sslbench.stopping import StopRequest
 from sslbench.training.batches import BatchStream
@@ -153,6 +154,7 @@ class Loop:
         run = self._run
         state = describe(self._trainer.method, run.config) | self._trainer.state_dict()
         state |= {"group": run.group, "data_id": run.data_id, "step": self.step}
+        state |= {"code": run.recorded_code, "device": device_name(self._trainer.device)}
         state |= {"history": self._history, "tally": vars(self._tally)}
         if distributed.rank() == 0:
             write_checkpoint(run.folder.checkpoint, state)

@@ -3,19 +3,18 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 from sslbench.console import notice, progress, warn
 from sslbench.distributed import rank
 from sslbench.errors import UsageError
+from sslbench.reporting.schema import COLLAPSED_SHARE
 from sslbench.training.batches import Plan
 from sslbench.training.method import Method
 from sslbench.training.run_folder import Record
 
 _SECONDS_BETWEEN_LINES = 10
-_DOMINANT_SHARE = 0.9
 _PINNED_TOLERANCE = 0.005
 _SHOWN = {
     "prototypes_used": "{:.0f} prototypes",
@@ -48,11 +47,6 @@ class Monitor:
     def show_step(self, step: int, terms: dict[str, float], images_per_second: float) -> None:
         status = f"{_terms(terms)}, {images_per_second:,.1f} images/s"
         self._bar.update(self._task, completed=step, description=status)
-        # A log file gets no bar, so it gets a line now and then.
-        if self._bar.disable and time.monotonic() - self._last_line > 6 * _SECONDS_BETWEEN_LINES:
-            seconds = self._bar.tasks[0].time_remaining
-            left = f", {timedelta(seconds=round(seconds))} left" if seconds else ""
-            self._line(f"Step {step:,}/{self._plan.steps:,}: {status}{left}")
 
     def show_epoch(self, history: list[Record], terms: dict[str, float]) -> None:
         record, epoch = history[-1], len(history)
@@ -89,7 +83,7 @@ def collapse_symptom(history: list[Record], chance_loss: float | None) -> str | 
     if len(recent) < 2:
         return None
     shares = [record.get("largest_prototype_share") or 0 for record in recent]
-    if min(shares) > _DOMINANT_SHARE:
+    if min(shares) > COLLAPSED_SHARE:
         return f"one prototype takes {shares[-1]:.0%} of the images"
     losses = [record["loss"] or 0 for record in recent]
     if chance_loss and all(abs(loss / chance_loss - 1) < _PINNED_TOLERANCE for loss in losses):

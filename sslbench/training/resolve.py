@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from sslbench import plugins
+from sslbench.code_hash import code_hash
 from sslbench.console import notice
 from sslbench.data.dataset import Dataset, Split
 from sslbench.data.sources import is_present
@@ -31,6 +32,7 @@ class Run:
     Attributes:
         data_id: tells whether a resumed run has the same images.
         group: a label that runs share if they differ only in seed.
+        code: a hash of the method's code, unless it is built in.
         saved: the checkpoint to go on from.
     """
 
@@ -40,12 +42,27 @@ class Run:
     dataset: Dataset
     data_id: str
     group: str
+    code: str | None
     folder: RunFolder
     saved: dict[str, Any] | None
 
     @property
     def split(self) -> Split:
         return self.dataset.splits["train"]
+
+    @property
+    def recorded_code(self) -> str | None:
+        """All the versions of the method's code that have trained this run, joined by ``+``."""
+        if not self.saved:
+            return self.code
+        before = self.saved.get("code")
+        is_same = not before or before.rpartition("+")[2] == self.code
+        return before if is_same else f"{before}+{self.code}"
+
+    @property
+    def has_other_code(self) -> bool:
+        """Whether the method has been edited since the saved steps were taken."""
+        return bool(self.saved and self.saved.get("code") != self.recorded_code)
 
 
 def resolve(
@@ -92,10 +109,9 @@ def resolve(
     plan = Plan.of(config, len(split), device, processes)
     changed = _changes_to_recipe(config, defaults)
     config = config.model_copy(update={"accumulation": plan.accumulation})
-    if saved:
-        return Run(method, config, plan, dataset, data_id, saved["group"], folder, saved)
-    group = _group(config, changed, data_id, processes)
-    return Run(method, config, plan, dataset, data_id, group, folder, None)
+    group = saved["group"] if saved else _group(config, changed, data_id, processes)
+    code = code_hash(method, with_sslbench=False)
+    return Run(method, config, plan, dataset, data_id, group, code, folder, saved)
 
 
 def _method_reference(asked: dict[str, Any], before: dict[str, Any]) -> str:

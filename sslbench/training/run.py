@@ -8,7 +8,8 @@ from pathlib import Path
 import torch
 
 from sslbench import distributed
-from sslbench.console import notice
+from sslbench.console import notice, warn
+from sslbench.data.preprocessing import describe_input
 from sslbench.data.sources import open_dataset
 from sslbench.errors import RunError, UsageError
 from sslbench.settings import Overrides, merge, parse_overrides, read_yaml
@@ -113,8 +114,19 @@ def _announce(run: Run, trainer: Trainer) -> None:
         f"epochs, batch {config.batch_size:,}, {trainer.device.type}, "
         f"{str(trainer.dtype).removeprefix('torch.')}."
     )
+    notice(describe_input(config.views.mean, config.views.std, run.split.images.exif))
     if config.recipe == "cpu":
         notice("The cpu recipe is a small stand-in: its scores say little about a ResNet-50's.")
+    if config.init and not run.saved:
+        notice(
+            f"Only the backbone starts from {config.init}. The head, the prototypes and the "
+            "optimiser start afresh."
+        )
+    if run.has_other_code:
+        warn(
+            f"The code of {config.method.name} has changed since this run was saved. Any further "
+            "steps use the new code, and tables then keep the run apart from its other seeds."
+        )
     if run.method.caveat:
         notice(f"This method is {run.method.caveat}.")
     if plan.accumulation > 1:

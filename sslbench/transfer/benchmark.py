@@ -2,12 +2,13 @@
 
 from typing import Any, ClassVar
 
+import numpy as np
 from numpy.typing import NDArray
 
 from sslbench.data.dataset import Dataset
 from sslbench.data.preprocessing import CentreCrop, Interpolation
 from sslbench.encoders.requests import Request
-from sslbench.evaluation.benchmark import ImageBenchmark, NotApplicable, labelled_split
+from sslbench.evaluation.benchmark import ImageBenchmark, labelled_split, require_two_classes
 
 
 class TransferBenchmark(ImageBenchmark):
@@ -19,8 +20,9 @@ class TransferBenchmark(ImageBenchmark):
         requests = {
             name: Request(labelled_split(dataset, name), view) for name in ("train", "test")
         }
-        if len(dataset.classes) < 2:
-            raise NotApplicable("It needs at least two classes.")
+        require_two_classes(
+            train=train_labels(dataset), test=np.asarray(dataset.splits["test"].labels)
+        )
         return requests
 
 

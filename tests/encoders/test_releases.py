@@ -1,3 +1,4 @@
+import argparse
 import csv
 import subprocess
 import sys
@@ -67,7 +68,7 @@ def test_a_file_with_a_releases_name_gets_a_hint_that_works(shallow, saved, caps
 
 
 def test_releases_have_valid_settings_and_rows_of_published_scores():
-    table = (files("sslbench.reporting") / "published.csv").read_text(encoding="utf-8")
+    table = (files("sslbench.benchmarks") / "published/carp.csv").read_text(encoding="utf-8")
     rows = {(r["method"], r["epochs"], r["multicrop"]) for r in csv.DictReader(table.splitlines())}
     for name, release in RELEASES.items():
         assert read_settings(release.settings).keys() == release.settings.keys()
@@ -80,3 +81,28 @@ def test_releases_have_valid_settings_and_rows_of_published_scores():
 def test_the_list_needs_no_torch():
     code = "import sys, sslbench.releases; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "crops", "warning"),
+    [
+        ("carp-400ep-mc", 6, None),
+        ("carp-400ep-2x224", 0, None),
+        ("carp-400ep", 0, "was trained without multi-crop"),
+        ("carp-200ep-2x224", 6, "was trained with 6 local crops"),
+        ("carp-200ep", None, "does not say whether it was trained with multi-crop"),
+    ],
+)
+def test_a_carp_file_is_checked_against_its_name(shallow, saved, capsys, name, crops, warning):
+    release_path(name).parent.mkdir(parents=True)
+    arguments = argparse.Namespace(**{} if crops is None else {"local_crops_number": crops})
+    saved({"teacher": shallow.under("backbone."), "args": arguments}, release_path(name))
+    model, said = load_encoder(name).model, capsys.readouterr().err
+    assert (model.release, model.local_views) == (name, crops)
+    assert warning in said if warning else "Warning" not in said
+    assert (model.caveat is None) == (warning is None or crops is None)
+
+
+def test_addresses_are_those_of_their_authors_pages():
+    assert RELEASES["barlow-twins-1000ep"].url.endswith("/barlowtwins/ljng/resnet50.pth")
+    assert RELEASES["carp-100ep-mc"].url.endswith("/1Kj7pp2CcUcEoLYv2d4vs8hQK6xTK6VbR")

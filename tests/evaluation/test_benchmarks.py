@@ -12,7 +12,6 @@ from sklearn.svm import LinearSVC
 from sslbench import UsageError
 from sslbench.benchmarks.svm import average_precision
 from sslbench.clustering.linear_svm import fit_svms
-from sslbench.clustering.neighbours import rankings
 
 BY_CLASS = "knn,kmeans,svm,retrieval,rank"
 
@@ -48,13 +47,10 @@ def test_three_classes_and_few_training_images(blobs, all_of):
     assert "n = 8, 16" in scores["svm"].notes[0]
 
 
-def test_one_test_image_is_scored_without_an_interval(blobs, all_of):
-    scores = all_of(blobs(test=1))
-    skipped = {name for name, score in scores.items() if score.status == "skipped"}
-    assert skipped == {"kmeans", "svm"}
-    assert all("test images" in scores[name].reason for name in skipped)
-    metric = scores["knn"].metrics["top1_k20"]
-    assert (metric.value in (0, 100), metric.low, metric.resamples) == (True, None, None)
+def test_one_query_is_scored_without_an_interval(score_of):
+    arrays = {"database_features": np.eye(3), "query_features": np.eye(1, 3)}
+    metric = score_of("retrieval", arrays | {"relevance": np.eye(1, 3)}).metrics["map_easy"]
+    assert (metric.value, metric.low, metric.resamples) == (100, None, None)
 
 
 def test_a_bank_smaller_than_every_k_names_the_setting(blobs, score_of):
@@ -115,15 +111,6 @@ def test_retrieval_by_class_is_the_area_under_precision_and_recall(blobs, score_
     assert score.metrics["map"].value == pytest.approx(100 * np.mean(areas))
     sampled = score_of("retrieval", arrays, most_images=40, most_queries=10)
     assert sampled.notes == ["On a sample: 10 queries search 40 images."]
-
-
-@given(st.integers(0, 99))
-def test_rankings_keep_equal_cosines_in_order(seed):
-    random = np.random.default_rng(seed)
-    axes = np.r_[np.eye(3), -np.eye(3)]
-    bank, queries = axes[random.integers(6, size=40)], axes[random.integers(6, size=3)]
-    expected = np.argsort(-queries @ bank.T, kind="stable")
-    np.testing.assert_array_equal(list(rankings(bank, queries, torch.device("cpu"))), expected)
 
 
 def test_rank_counts_equally_used_dimensions_and_needs_no_labels(score_of):

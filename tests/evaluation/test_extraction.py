@@ -177,7 +177,7 @@ def test_two_extractions_at_once_do_the_work_once(own, toy, decoded):
 def test_workers_give_the_same_features_and_name_a_corrupt_image(photos, toy, monkeypatch):
     own, encoder = photos("own", train=26, test=1), load_encoder(toy().network)
     alone = extract(encoder, own)
-    monkeypatch.setattr(extraction, "_worker_count", lambda _: 1)
+    monkeypatch.setattr(extraction.Extractor, "_workers", lambda *_: 1)
     np.testing.assert_array_equal(extract(encoder, own), alone)
     (own / "train/class2/7.png").write_text("no image")
     with pytest.raises(UsageError, match=r"^Cannot read the image .*7\.png"):

@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from sslbench.benchmarks import retrieval, svm
-from sslbench.clustering.neighbours import nearest_neighbours, rankings, weighted_vote
+from sslbench.clustering.neighbours import nearest_neighbours, weighted_vote
+from sslbench.clustering.ties import distances
 from sslbench.data.dataset import ArrayImages, Split
 from sslbench.data.pickles import read_pickle
 from sslbench.data.preprocessing import Thumbnail
@@ -113,9 +114,9 @@ def check_retrieval(score_of, file, of_map, of_parts):
         found = values(score, *(f"mp_at_{k}_{level}" for k in ks))
         assert found == pytest.approx(expected, abs=of_parts)
 
-    orders = rankings(file["database_features"], file["query_features"], CPU)
+    orders = distances(file["database_features"], file["query_features"], CPU)
     rows = zip(file["relevance"], orders, strict=True)
-    by_query = np.array([retrieval.graded_scores(row[order], ks) for row, order in rows])
+    by_query = np.array([retrieval.graded_scores(far, row, ks) for row, far in rows])
     np.testing.assert_allclose(by_query[..., 0].T, file["ap"], atol=of_parts, rtol=0)
     return by_query
 

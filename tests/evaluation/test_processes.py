@@ -6,11 +6,12 @@ import torch
 from sslbench import evaluate
 
 SCRIPT = """
-import os, pathlib, sslbench, torch
+import os, pathlib, sslbench.evaluation.run, torch
 from sslbench.data.images import FileImages
 
 rank, load, decoded = os.environ["RANK"], FileImages.load, []
 FileImages.load = lambda images, i: decoded.append(images.name(i)) or load(images, i)
+sslbench.evaluation.run.describe_work = lambda *_, **__: ()  # It times a few images.
 encoder = torch.load("toy.pt", weights_only=False)
 sslbench.evaluate(encoder, data="own", out="two.json", device="cpu")
 pathlib.Path(f"decoded{rank}").write_text(" ".join(decoded))

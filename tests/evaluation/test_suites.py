@@ -107,7 +107,7 @@ def test_absent_and_broken_datasets_do_not_stop_the_others(present, recorded, ca
     assert statuses == dict.fromkeys(EIGHT, "ok") | unscored
     assert "no knn mean_of_8 yet: it lacks pets, flowers102." in capsys.readouterr().err
 
-    present["pets"] = replace(miniature("pets"), is_subset=True)
+    present["pets"] = replace(miniature("pets"), partial_splits={"test": (6, 3669)})
     scores = recorded(*evaluate("pixels", suite="knn", data=EIGHT[:2], download=True))
     coverages = [scores["knn", name].coverage for name in ("pets", "flowers102", "mean_of_8")]
     assert coverages == ["subset", "complete", "subset"]

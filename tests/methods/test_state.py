@@ -94,12 +94,15 @@ def test_memory_methods_predict_the_labels_of_the_images_they_remember(name):
 
     first = batch(0)
     embeddings = F.normalize(method.student(first.views), dim=-1)
-    torch.testing.assert_close(method.memory[:, :BATCH], embeddings)
+    alone = F.normalize(
+        torch.cat([method.student([view[None]]) for view in first.views[0]]), dim=-1
+    )
+    torch.testing.assert_close(method.memory[:, :BATCH], alone)
     losses = []
     for head, prototypes in enumerate(method.prototypes):
         labels = method.labels[head, first.indices].tolist()
         if name == "deepcluster-v2":
-            assert labels == (embeddings[head % 2] @ prototypes.T).argmax(1).tolist()
+            assert labels == (alone[head % 2] @ prototypes.T).argmax(1).tolist()
         for view in embeddings:
             for row, label in zip((view @ prototypes.T / 0.1).tolist(), labels, strict=True):
                 losses.append(math.log(sum(map(math.exp, row))) - row[label])

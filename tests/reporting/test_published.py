@@ -1,18 +1,14 @@
-import csv
-from importlib.resources import files
-
 import pytest
 
 from sslbench.evaluation.suites import catalogue, resolve_suite
-from sslbench.settings import read_yaml
+from sslbench.reporting.published import sources
 
 KNN = {"settings": {"temperature": 0.07, "ks": [20]}, "coverage": "complete"}
 TABLE_1 = "Silva & Ramirez Rivera 2023, Table 1"
 
 
 def published_lines():
-    text = (files("sslbench.reporting") / "published.csv").read_text(encoding="utf-8")
-    return list(csv.DictReader(text.splitlines()))
+    return [line for source in sources() for line in source.lines]
 
 
 def test_published_rows_are_marked_and_stay_out_of_the_tests(result, score, by_model, words):
@@ -81,7 +77,8 @@ def test_every_published_score_attaches_to_the_default_protocol(result, score, r
         ("semisup", "imagenet"): {"subsets": "simclr"},
     }
     defaults = {
-        e.name: e.build().config.model_dump(mode="json") for e in resolve_suite("paper", {})
+        e.name: e.build().config.model_dump(mode="json")
+        for e in resolve_suite("paper,mieb,logistic", {})
     }
     metrics = {}
     for line in published_lines():
@@ -106,12 +103,43 @@ def test_every_published_score_attaches_to_the_default_protocol(result, score, r
 
 
 def test_every_remark_is_about_some_published_line():
-    lines = published_lines()
-    for remark in read_yaml(files("sslbench.reporting") / "published.yaml")["notes"]:
-        assert any(remark["where"].items() <= line.items() for line in lines), remark
+    for source in sources():
+        for remark in source.notes:
+            assert any(remark["where"].items() <= line.items() for line in source.lines), remark
 
 
 def test_a_benchmark_that_is_not_shown_gets_no_note(result, score, words):
     result("mine", score(10, **KNN), score({"nmi": 5}, "kmeans", "cifar10"))
     assert "beside kmeans" in words("--published")
     assert "kmeans" not in words("--published", "--metrics=knn")
+
+
+def test_miebs_figures_stand_beside_the_same_weights(result, score, records, words):
+    shots = {"settings": {"shots": 16, "iterations": 100}, "coverage": "subset"}
+    shots["partial_splits"] = {"train": [20000, 50000]}
+    starts = {"settings": {"batch_size": 500}, "coverage": "complete"}
+    result(
+        "mine",
+        score({"top1": 93}, "fewshot_logistic", "cifar10", **shots),
+        score({"nmi": 80}, "minibatch_kmeans", "cifar10", **starts),
+        source="hf:facebook/dinov2-small",
+    )
+    found = {(r["model"], r["metric"]): r for r in records("--published")}
+    assert found["mine", "top1"]["gap"] == pytest.approx(93 - 92.95)
+    assert found["mine", "nmi"]["gap"] == pytest.approx(80 - 79.25)
+    assert found["DINOv2-base (published)", "top1"]["source"].startswith("MIEB")
+    assert "train has 20,000 images for the official 50,000" in words("--published")
+    assert "ResNet-50" not in words("--published")
+
+    shots["partial_splits"] = {"test": [100, 10000]}
+    result("mine", score({"top1": 93}, "fewshot_logistic", "cifar10", **shots))
+    assert "it is a subset" in words("--published")
+
+
+@pytest.mark.parametrize(
+    ("local_views", "twin"), [(6, "CARP 400ep multi-crop"), (0, "CARP 400ep"), (None, None)]
+)
+def test_a_carp_file_gets_the_row_of_the_views_that_it_had(result, score, words, local_views, twin):
+    result("mine", score(80, **KNN), release="carp-400ep", local_views=local_views)
+    expected = f"is to {twin} (published)." if twin else "had multi-crop could not be checked."
+    assert expected in words("--published")

@@ -188,7 +188,7 @@ def test_a_damaged_state_is_trained_again(toy, tmp_path, capsys):
 
 def test_test_labels_never_reach_the_weights(toy, tested):
     data = toy.dataset()
-    for labels in (data.splits["test"].labels, np.zeros(301, np.int64)):
+    for labels in (data.splits["test"].labels, np.arange(301) % 2):
         data.splits["test"] = replace(data.splits["test"], labels=labels)
         toy.run("semisup", {"epochs": 2, "percents": 50}, data)
     torch.testing.assert_close(tested[1].state_dict(), tested[3].state_dict(), atol=0, rtol=0)

@@ -105,9 +105,9 @@ def test_a_missing_list_is_never_replaced_by_a_draw_unasked(toy, jobs, imagenet)
     [("linear", "bicubic"), ("fewshot_linear", "bilinear"), ("semisup", "bilinear")],
 )
 def test_the_defaults_stand_beside_the_published_scores(toy, jobs, imagenet, name, view):
-    paper = files("sslbench.reporting")
-    lines = csv.DictReader((paper / "published.csv").read_text("utf-8").splitlines())
-    wanted = yaml.safe_load((paper / "published.yaml").read_text("utf-8"))["settings"][name]["all"]
+    paper = files("sslbench.benchmarks") / "published"
+    lines = csv.DictReader((paper / "carp.csv").read_text("utf-8").splitlines())
+    wanted = yaml.safe_load((paper / "carp.yaml").read_text("utf-8"))["settings"][name]["all"]
     benchmark, outcome = toy.KINDS[name](toy.KINDS[name].Config()), toy.run(name, {}, imagenet)
     assert {line["metric"] for line in lines if line["protocol"] == name} <= outcome.metrics.keys()
     assert wanted.items() <= (benchmark.config.model_dump() | outcome.settings).items()

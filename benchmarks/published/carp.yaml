@@ -1,4 +1,6 @@
-# What the scores in published.csv were measured with, and what a reader should know of them.
+# What the scores in carp.csv were measured with, and what a reader should know of them.
+
+remark: The CARP paper's scores are for ResNet-50.
 
 # They stand beside a measurement only if it has these settings: those of `all`, then the dataset's.
 # Settings that only choose which metrics there are, or over how many draws, are not listed.
@@ -43,14 +45,7 @@ settings:
       min_area: 0.08
       flip: 0.5
 
-# A release gets a gap only if it ran with these, or with what its own entry puts in their place.
-conditions:
-  mean: [0.485, 0.456, 0.406]
-  std: [0.229, 0.224, 0.225]
-  input_size: null
-  precision: float32
-
-# Each is a footnote of the lines of published.csv that have the fields in `where`.
+# Each is a footnote of the lines of carp.csv that have the fields in `where`.
 notes:
   - where: {protocol: fewshot_linear}
     text: >-
@@ -58,6 +53,10 @@ notes:
       images per class.
   - where: {protocol: kmeans, dataset: gtsrb, method: PCL-v2}
     text: The paper gives the same number for NMI and AMI, so one is probably a misprint.
+  - where: {protocol: retrieval}
+    text: >-
+      Since 2022 Oxford's and Paris's hosts serve the images with faces blurred. If your copy is not
+      the paper's, scores may differ slightly.
   - where: {protocol: retrieval, method: Supervised}
     text: The paper quotes a model that was trained for retrieval, not an ImageNet classifier.
   - where: {protocol: linear, source: "Silva & Ramirez Rivera 2023, Table 6"}

@@ -1,0 +1,117 @@
+"""Multinomial logistic regression in float64, along a path of strengths."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from sslbench.clustering.engines import Rows, as_tensor
+
+# Values in one block of rows: what a CPU's cache takes, and enough to keep a GPU busy.
+_CPU_BLOCK = 2**18
+_GPU_BLOCK = 2**26
+_ROUND = 50  # L-BFGS iterations between two estimates of the curvature.
+_TOLERANCE = 1e-10  # The share of the objective that may be left to gain.
+
+
+class LogisticPath:
+    """Minimises scikit-learn's objective, C * (summed cross-entropy) + |W|^2 / 2.
+
+    The minimum is unique, so each fit starts from the one before, and L-BFGS works in coordinates
+    that even out the curvature. Every class from 0 up must occur in ``labels`` (N,).
+    """
+
+    def __init__(self, features: Rows, labels: Tensor, device: torch.device) -> None:
+        count, width = features.shape
+        sizes = labels.bincount()
+        budget = _CPU_BLOCK if device.type == "cpu" else _GPU_BLOCK
+        step = max(256, budget // max(width, len(sizes)))
+        self._rows = [as_tensor(features[i : i + step], device) for i in range(0, count, step)]
+        self._labels = labels.to(device).split(step)
+        self._weights = torch.zeros(len(sizes), width + 1, dtype=torch.float64, device=device)
+        self._weights[:, -1] = sizes.double().log()
+
+    def fit(self, cost: float, iterations: int) -> tuple[Tensor, bool]:
+        """Weights (classes, D + 1) with the bias last, and whether they reached the minimum."""
+        # scikit-learn gives two classes one weight vector, whose penalty is twice that of two.
+        penalty = (2 if len(self._weights) == 2 else 1) / cost
+        rounds = (min(_ROUND, iterations - done) for done in range(0, iterations, _ROUND))
+        has_converged = any(self._improve(penalty, count) for count in rounds)
+        return self._weights, has_converged
+
+    def _improve(self, penalty: float, iterations: int) -> bool:
+        start, (to_weights, to_step) = self._weights, self._coordinates(penalty)
+        step = torch.zeros_like(start)
+        # In these units the objective starts at 1, and its curvature is about 1 too.
+        unit = self._objective(start, penalty)[0].sqrt()
+
+        def objective() -> Tensor:
+            value, gradient = self._objective(start + to_weights(step * unit), penalty)
+            step.grad = to_step(gradient) / unit
+            return value / unit**2
+
+        limit = (_TOLERANCE / step.numel()) ** 0.5
+        optimizer = torch.optim.LBFGS(
+            [step],
+            max_iter=iterations,
+            max_eval=10 * iterations,
+            tolerance_grad=limit,
+            tolerance_change=1e-14,
+            line_search_fn="strong_wolfe",
+        )
+        optimizer.step(objective)
+        self._weights = start + to_weights(step * unit)
+        return bool(optimizer.state[step]["n_iter"] < iterations)
+
+    def _blocks(self, weights: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Rows (n, D), their labels (n, 1) and their log-probabilities (n, classes)."""
+        matrix = weights[:, :-1].contiguous().T
+        for stored, labels in zip(self._rows, self._labels, strict=True):
+            rows = stored.double()
+            yield rows, labels[:, None], torch.addmm(weights[:, -1], rows, matrix).log_softmax(1)
+
+    def _objective(self, weights: Tensor, penalty: float) -> tuple[Tensor, Tensor]:
+        """The objective over C, and its gradient."""
+        slope, bias_slope = penalty * weights[:, :-1], torch.zeros_like(weights[:, -1])
+        value = penalty * weights[:, :-1].square().sum() / 2
+        for rows, labels, log_probabilities in self._blocks(weights):
+            own = log_probabilities.gather(1, labels)
+            value -= own.sum()
+            errors = log_probabilities.exp_().scatter_(1, labels, own.expm1())
+            slope.addmm_(errors.T, rows)
+            bias_slope += errors.sum(0)
+        return value, torch.cat([slope, bias_slope[:, None]], 1)
+
+    def _coordinates(
+        self, penalty: float
+    ) -> tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]:
+        """A linear map from a step to a change of weights, and its transpose.
+
+        The Hessian is taken as the Kronecker product of the probabilities' covariance and that of
+        the rows, where a row counts by how unsure its prediction is.
+        """
+        classes, width = len(self._weights), self._weights.shape[1] - 1
+        of_classes = self._weights.new_zeros(classes, classes)
+        of_rows, sums = self._weights.new_zeros(width, width), self._weights.new_zeros(width)
+        origin = self._rows[0].double().mean(0)
+        for rows, _, log_probabilities in self._blocks(self._weights):
+            probabilities = log_probabilities.exp_()
+            of_classes += probabilities.sum(0).diag() - probabilities.T @ probabilities
+            roots = (1 - probabilities.square().sum(1)).clamp_(min=0).sqrt_()
+            weighted = rows.sub_(origin).mul_(roots[:, None])
+            of_rows.addmm_(weighted.T, weighted)
+            sums += roots @ weighted
+        total = of_classes.trace().clamp(min=1e-300)
+        centre = sums / total
+        class_values, class_axes = torch.linalg.eigh(of_classes)
+        row_values, row_axes = torch.linalg.eigh(of_rows / total - centre.outer(centre))
+        class_values = class_values.clamp(min=1e-6 * total / classes)[:, None]
+        curvatures = class_values * row_values.clamp(min=0) + penalty
+        scales = torch.cat([curvatures, class_values], 1).rsqrt()
+        # About the centre, the bias does not interact with the other weights.
+        axes = torch.block_diag(row_axes, total.new_ones(1, 1))
+        axes[-1, :-1] = -(origin + centre) @ row_axes
+        return (
+            lambda step: class_axes @ (step * scales) @ axes.T,
+            lambda gradient: (class_axes.T @ gradient @ axes) * scales,
+        )

@@ -1,0 +1,66 @@
+"""A table puts each remark on the row that it is about, and hides no value."""
+
+import csv
+
+import pytest
+
+USUAL = {"mean": [0.485, 0.456, 0.406], "input_size": None}
+
+
+@pytest.mark.parametrize("shrunk", [["a"], ["c"], ["a", "b"]])
+def test_the_input_size_is_noted_on_those_that_leave_the_protocols(
+    result, score, by_model, words, shrunk
+):
+    for name in "abc":
+        result(name, score(50, conditions=USUAL | {"input_size": 32 if name in shrunk else None}))
+    notes = {name: record["notes"] for name, record in by_model().items() if record["notes"]}
+    assert notes == {name: ["Run with input_size=32, unlike others."] for name in shrunk}
+    assert "null" not in words()
+
+
+def test_a_condition_that_others_lack_is_not_called_null(result, score, by_model):
+    result("vit", score(50, conditions=USUAL | {"patch_size": 14}))
+    result("resnet", score(50, conditions=USUAL))
+    result("typed", score(50))
+    notes = {name: record["notes"] for name, record in by_model().items() if record["notes"]}
+    assert notes == {"vit": ["Run with patch_size=14, unlike others."]}
+
+
+@pytest.mark.parametrize("format", ["table", "markdown", "latex", "html", "csv"])
+def test_small_values_keep_their_digits(result, score, cli, format):
+    values = {"error": {"value": 0.137, "unit": ""}, "top1": {"value": 0.043}}
+    result("mine", score(values | {"tiny": {"value": 0.00002, "unit": ""}}))
+    shown = cli("compare", "results", "--format", format).stdout.replace("$-$", "-")
+    assert all(text in shown for text in ("0.137", "0.043", "2e-05"))
+
+
+def test_collapsed_scores_neither_lead_nor_tie(result, score, by_model, cli):
+    result("dead", score(12, collapsed=True))
+    result("also-dead", score(12.1, collapsed=True))
+    assert "**" not in cli("compare", "results", "--format=markdown").stdout
+    result("weak", score(11.5))
+    standings = {name: record["standing"] for name, record in by_model().items()}
+    assert standings == {"dead": "untested", "also-dead": "untested", "weak": "best"}
+
+
+def test_a_column_of_equal_scores_has_nothing_in_bold(result, score, cli):
+    result("one", score(10))
+    result("two", score(10))
+    assert "**" not in cli("compare", "results", "--format=markdown").stdout
+
+
+def test_files_without_a_budget_are_told_apart_by_their_epochs(result, score, by_model, cli):
+    for epochs in (2, 20):
+        result(f"e{epochs}", score(50), history=[{"epoch": e + 1} for e in range(epochs)])
+    assert by_model()["e2"]["notes"] == ["Training budgets are unequal: this had 2 epochs."]
+    rows = csv.DictReader(cli("compare", "results", "--budget", "--format=csv").stdout.splitlines())
+    assert {row["model"]: float(row["budget_epochs"]) for row in rows} == {"e2": 2, "e20": 20}
+
+
+def test_a_run_whose_training_collapsed_is_never_in_bold(result, score, cli):
+    for name, share in {"sound": 0.1, "stuck": 0.97}.items():
+        result(name, score(50 + share), history=[{"epoch": 1, "largest_prototype_share": share}])
+    shown = cli("compare", "results", "--format=markdown").stdout
+    assert "| sound | **50.1** = |" in shown
+    assert "| stuck (a) | 51.0 \\* |" in shown
+    assert "(a) Training collapsed: one prototype takes over 90% of the images." in shown
