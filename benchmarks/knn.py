@@ -4,7 +4,7 @@ import torch
 from pydantic import PositiveFloat
 
 from sslbench.clustering.engines import Engine, pick_engine
-from sslbench.clustering.ties import knn_places
+from sslbench.clustering.ties import knn_hits
 from sslbench.evaluation.benchmark import (
     Arrays,
     Benchmark,
@@ -40,14 +40,15 @@ class KNN(Benchmark):
                 f"Every k exceeds the {len(train)} training images. Try --set knn.ks=1."
             )
         engine = pick_engine(self.config.engine, context.device)
-        places = knn_places(
+        tops = (1, 5) if len(classes) >= 5 else (1,)
+        hits = knn_hits(
             arrays["train_features"], train, arrays["test_features"], test,
-            ks, self.config.temperature, context.device, engine,
+            ks, tops, self.config.temperature, context.device, engine,
         )  # fmt: skip
         metrics = {
-            f"top{top}_k{k}": context.resampler.accuracy(place < top)
-            for k, place in zip(ks, places.numpy(), strict=True)
-            for top in ((1, 5) if len(classes) >= 5 else (1,))
+            f"top{top}_k{k}": context.resampler.accuracy(hits[row, column].numpy())
+            for column, k in enumerate(ks)
+            for row, top in enumerate(tops)
         }
 
         notes = []

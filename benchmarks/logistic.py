@@ -35,6 +35,7 @@ from sslbench.transfer.memory import require_memory
 GRID = tuple(10 ** (power / 4) for power in range(-24, 21))
 _HELD_OUT_ONE_IN = 10
 _FEW_HELD_OUT = 100
+_CHOICE_TOLERANCE, _FINAL_TOLERANCE = 1e-7, 1e-10
 
 
 class Logistic(Benchmark):
@@ -73,7 +74,7 @@ class Logistic(Benchmark):
         )
         cost, notes = self._choose(features, labels, costs, device)
         fit = _Fit(features, labels, len(classes), device)
-        if not fit.solve(cost, self.config.iterations):
+        if not fit.solve(cost, self.config.iterations, _FINAL_TOLERANCE):
             notes.append("The fit stopped at logistic.iterations before it had converged.")
         places = fit.places(arrays["test_features"], torch.from_numpy(test)).numpy()
         tops = (1, 5) if len(classes) >= 5 else (1,)
@@ -97,7 +98,7 @@ class Logistic(Benchmark):
         fit, correct = _Fit(features[kept], labels[kept], int(labels.max()) + 1, device), []
         with progress() as bar:
             for cost in bar.track(costs, description="Choosing logistic's strength"):
-                fit.solve(cost, self.config.iterations)
+                fit.solve(cost, self.config.iterations, _CHOICE_TOLERANCE)
                 correct.append(int((fit.places(features[held], labels[held]) == 0).sum()))
         best = costs[correct.index(max(correct))]
         notes = []
@@ -116,8 +117,8 @@ class _Fit:
         self._path = LogisticPath(features, dense, device)
         self._classes = classes
 
-    def solve(self, cost: float, iterations: int) -> bool:
-        self._weights, has_converged = self._path.fit(cost, iterations)
+    def solve(self, cost: float, iterations: int, tolerance: float) -> bool:
+        self._weights, has_converged = self._path.fit(cost, iterations, tolerance)
         return has_converged
 
     def places(self, features: Rows, labels: Tensor) -> Tensor:

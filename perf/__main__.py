@@ -9,7 +9,7 @@ from perf import runner
 
 def _rows() -> dict[str, runner.Row]:
     """Imported late, because numerical libraries read their thread counts as they load."""
-    from perf import carp, commands, epoch, features, growth, kmeans, knn, svm, views
+    from perf import carp, commands, epoch, features, growth, kmeans, knn, logistic, svm, views
 
     return {
         "carp": carp.measure,
@@ -20,6 +20,7 @@ def _rows() -> dict[str, runner.Row]:
         "knn": knn.measure,
         "kmeans": kmeans.measure,
         "svm": svm.measure,
+        "logistic": logistic.measure,
         "startup": commands.startup,
         "extraction-memory": growth.extraction_memory,
         "tenfold": growth.tenfold,

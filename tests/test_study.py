@@ -54,3 +54,13 @@ def test_the_leaderboard_fits_a_terminal_with_seeds_grouped(cli, monkeypatch):
     assert max(map(len, shown.splitlines())) <= 80
     assert "-seed" not in shown
     assert re.search(r"^carp .* 51\.6±0\.0 +17\.3±0\.4= ", shown, re.M)
+
+
+def test_the_readme_quotes_the_results_beside_miebs(cli):
+    shown = cli("compare", "results/mieb", "--published", "--format=json").stdout
+    records = [r for r in json.loads(shown) if r["metric"] in ("top1", "nmi") and r["gap"]]
+    assert len(records) == 2 * len(models("mieb"))
+    for record in records:
+        published = record["value"] - record["gap"]
+        row = rf"\| {record['value']:.2f} \(.*\) \| {published:.2f}\b"
+        assert re.search(row, (PROJECT / "README.md").read_text("utf-8"))

@@ -1,5 +1,6 @@
 """Multinomial logistic regression in float64, along a path of strengths."""
 
+import math
 from collections.abc import Callable, Iterator
 
 import torch
@@ -8,16 +9,15 @@ from torch import Tensor
 from sslbench.clustering.engines import Rows, as_tensor
 
 # Values in one block of rows: what a CPU's cache takes, and enough to keep a GPU busy.
-_CPU_BLOCK = 2**18
+_CPU_BLOCK = 2**16
 _GPU_BLOCK = 2**26
 _ROUND = 50  # L-BFGS iterations between two estimates of the curvature.
-_TOLERANCE = 1e-10  # The share of the objective that may be left to gain.
 
 
 class LogisticPath:
     """Minimises scikit-learn's objective, C * (summed cross-entropy) + |W|^2 / 2.
 
-    The minimum is unique, so each fit starts from the one before, and L-BFGS works in coordinates
+    The minimum is unique, so each fit starts from those before, and L-BFGS works in coordinates
     that even out the curvature. Every class from 0 up must occur in ``labels`` (N,).
     """
 
@@ -25,21 +25,41 @@ class LogisticPath:
         count, width = features.shape
         sizes = labels.bincount()
         budget = _CPU_BLOCK if device.type == "cpu" else _GPU_BLOCK
-        step = max(256, budget // max(width, len(sizes)))
+        step = max(64, budget // max(width, len(sizes)))
         self._rows = [as_tensor(features[i : i + step], device) for i in range(0, count, step)]
         self._labels = labels.to(device).split(step)
         self._weights = torch.zeros(len(sizes), width + 1, dtype=torch.float64, device=device)
         self._weights[:, -1] = sizes.double().log()
+        self._solved: list[tuple[float, Tensor]] = []
 
-    def fit(self, cost: float, iterations: int) -> tuple[Tensor, bool]:
-        """Weights (classes, D + 1) with the bias last, and whether they reached the minimum."""
+    def fit(self, cost: float, iterations: int, tolerance: float = 1e-10) -> tuple[Tensor, bool]:
+        """Weights (classes, D + 1) with the bias last, and whether they reached the minimum.
+
+        ``tolerance`` is about the share of the objective that may be left to gain.
+        """
         # scikit-learn gives two classes one weight vector, whose penalty is twice that of two.
         penalty = (2 if len(self._weights) == 2 else 1) / cost
+        self._weights = min(
+            self._guesses(cost), key=lambda w: float(self._objective(w, penalty)[0])
+        )
         rounds = (min(_ROUND, iterations - done) for done in range(0, iterations, _ROUND))
-        has_converged = any(self._improve(penalty, count) for count in rounds)
+        has_converged = any(self._improve(penalty, count, tolerance) for count in rounds)
+        self._solved = [*self._solved[-2:], (math.log(cost), self._weights)]
         return self._weights, has_converged
 
-    def _improve(self, penalty: float, iterations: int) -> bool:
+    def _guesses(self, cost: float) -> Iterator[Tensor]:
+        """The last solution, and the parabola in log C through the last three."""
+        yield self._weights
+        places = [place for place, _ in self._solved]
+        if len(set(places)) == 3:
+            shares = [
+                math.prod((math.log(cost) - b) / (a - b) for b in places if b != a) for a in places
+            ]
+            yield torch.stack([s * w for s, (_, w) in zip(shares, self._solved, strict=True)]).sum(
+                0
+            )
+
+    def _improve(self, penalty: float, iterations: int, tolerance: float) -> bool:
         start, (to_weights, to_step) = self._weights, self._coordinates(penalty)
         step = torch.zeros_like(start)
         # In these units the objective starts at 1, and its curvature is about 1 too.
@@ -50,13 +70,13 @@ class LogisticPath:
             step.grad = to_step(gradient) / unit
             return value / unit**2
 
-        limit = (_TOLERANCE / step.numel()) ** 0.5
+        limit = (tolerance / step.numel()) ** 0.5
         optimizer = torch.optim.LBFGS(
             [step],
             max_iter=iterations,
             max_eval=10 * iterations,
             tolerance_grad=limit,
-            tolerance_change=1e-14,
+            tolerance_change=1e-4 * tolerance,
             line_search_fn="strong_wolfe",
         )
         optimizer.step(objective)

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.functional import normalize
 
 from sslbench.clustering.engines import Engine, Rows, as_tensor
 from sslbench.clustering.kmeans import sample_rows
@@ -82,17 +81,18 @@ def distances(bank: Rows, queries: Rows, device: torch.device) -> Iterator[NDArr
         yield from cosines.mul_(-_STEPS).round_().int().cpu().numpy()
 
 
-def knn_places(
+def knn_hits(
     bank: Rows,
     bank_labels: Tensor,
     queries: Rows,
     labels: Tensor,
     ks: Sequence[int],
+    tops: Sequence[int],
     temperature: float,
     device: torch.device,
     engine: Engine = "torch",
 ) -> Tensor:
-    """(len(ks), Q): the place of each query's label in the vote of its k nearest rows; 0 is first.
+    """(tops, ks, Q): whether a query's label is among the top classes of its k nearest rows.
 
     Rows that tie for the last of the k places share them equally. A float32 search settles most
     queries, and those that it leaves in doubt are done again exactly.
@@ -103,22 +103,27 @@ def knn_places(
     cosines, near = cosines.cpu(), bank_labels[rows.cpu()]
     places = torch.empty(len(ks), len(labels), dtype=torch.long)
     in_doubt = torch.zeros(len(labels), dtype=torch.bool)
+    limits = torch.tensor(tops)[:, None]
     step = max(1, min(_QUERY_ROWS, _AT_ONCE // classes))
     for part in torch.arange(len(labels)).split(step):
         for index, k in enumerate(ks):
             votes = weighted_vote(cosines[part, :k], near[part, :k], classes, temperature)
             places[index, part] = places_of_truth(votes, labels[part])
+            # The most by which rounding, or another choice among tied rows, could move a lead.
             own = votes.gather(1, labels[part, None])
-            is_close = (votes - own).abs() < own * (2 * _COSINE_ERROR / temperature + 1e-5)
-            in_doubt[part] |= is_close.sum(1) > 1
+            slack = own * (2 * _COSINE_ERROR / temperature + 1e-5)
             if k < len(bank):
-                in_doubt[part] |= cosines[part, k - 1] - cosines[part, k] < _COSINE_ERROR
+                is_tied = cosines[part, :k] - cosines[part, k, None] < _COSINE_ERROR
+                weights = ((cosines[part, :k] - cosines[part, :1]) / temperature).exp()
+                slack += 2 * (weights * is_tied).sum(1, keepdim=True)
+            best, worst = (votes > own + slack).sum(1), (votes >= own - slack).sum(1) - 1
+            in_doubt[part] |= ((best < limits) & (worst >= limits)).any(0) & (slack[:, 0] > 0)
     for part in in_doubt.nonzero()[:, 0].split(step) if in_doubt.any() else ():
         doubtful = _unit(queries[part.numpy()], with_float64(device))
         search = _ExactSearch(bank, bank_labels, doubtful, max(ks), classes)
         for index, k in enumerate(ks):
             places[index, part] = places_of_truth(search.vote(k, temperature).cpu(), labels[part])
-    return places
+    return places < limits[..., None]
 
 
 class _ExactSearch:
@@ -154,4 +159,5 @@ class _ExactSearch:
 
 
 def _unit(rows: Rows, device: torch.device) -> Tensor:
-    return normalize(as_tensor(rows, device).double(), dim=1, eps=1e-300)
+    rows = as_tensor(rows, device).double()
+    return rows.div_(torch.linalg.vector_norm(rows, dim=1, keepdim=True).clamp_(min=1e-300))

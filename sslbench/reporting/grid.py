@@ -143,6 +143,8 @@ def _scores(row: Row, table: Table, footnotes: _Footnotes, with_seeds: bool = Fa
             line.entries.append(Entry(score.status if score else ABSENT))
             continue
         text = number(cell.metric.value, column.unit)
+        if row.kind == "published":  # With every digit that its source printed.
+            text = max(text, f"{cell.metric.value:g}", key=len)
         text += "" if cell.spread is None else f"±{beside(cell.spread, cell.metric)}"
         letters = footnotes.refer(note for note in notes[column] if note not in of_row)
         mark = _MARKS.get(cell.standing or "", "")

@@ -12,7 +12,7 @@ from torch import nn
 from sslbench import UsageError, evaluate
 from sslbench.benchmarks.retrieval import query_scores
 from sslbench.clustering import ties
-from sslbench.clustering.ties import Ranking, are_collapsed, knn_places
+from sslbench.clustering.ties import Ranking, are_collapsed, knn_hits
 
 CPU = torch.device("cpu")
 QUICK = {
@@ -60,10 +60,17 @@ def test_neighbours_that_tie_for_the_last_places_share_them(seed):
             expected.append(np.argsort(-votes, kind="stable").tolist().index(label))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ties, "_BANK_ROWS", 8)
-        found = knn_places(
-            points[kinds], torch.tensor(labels), points, torch.tensor(truth), ks, 0.5, CPU
+        found = knn_hits(
+            points[kinds],
+            torch.tensor(labels),
+            points,
+            torch.tensor(truth),
+            ks,
+            (1, 2, 3),
+            0.5,
+            CPU,
         )
-    assert found.flatten().tolist() == expected
+    assert (~found).sum(0).flatten().tolist() == expected
 
 
 def tied_arrays(distinct, seed):
