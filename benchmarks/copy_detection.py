@@ -10,17 +10,17 @@ from numpy.typing import NDArray
 from pydantic import Field, JsonValue, PositiveInt
 from torch import Tensor
 
-from sslbench.clustering.engines import as_tensor
-from sslbench.clustering.kmeans import sample_rows
-from sslbench.clustering.ties import distances
+from sslbench.algorithms.kmeans import sample_rows
+from sslbench.algorithms.rows import as_tensor
+from sslbench.algorithms.ties import distances
 from sslbench.data.dataset import Dataset, Split
-from sslbench.data.instances import SCENE_DIGITS
-from sslbench.data.preprocessing import Squash
+from sslbench.data.readers.instances import SCENE_DIGITS
 from sslbench.data.sources import open_dataset
-from sslbench.encoders.requests import Request
-from sslbench.errors import UsageError
+from sslbench.data.views.fixed import Squash
+from sslbench.encoders.extraction import Request
 from sslbench.evaluation.benchmark import Arrays, Benchmark, Context, NotApplicable, Outcome, Seed
-from sslbench.files import absolute
+from sslbench.runtime.errors import UsageError
+from sslbench.runtime.files import absolute
 
 _EIGENVALUE_FLOOR = 1e-5
 

@@ -5,9 +5,9 @@ from collections.abc import Collection
 import numpy as np
 from pydantic import Field
 
-from sslbench.clustering.deepdpm import DeepDPMSettings, fit_deepdpm
-from sslbench.clustering.metrics import item_scores
-from sslbench.clustering.ties import distinct_rows
+from sslbench.algorithms.deepdpm import DeepDPMSettings, fit_deepdpm
+from sslbench.algorithms.metrics import item_scores
+from sslbench.algorithms.ties import distinct_rows
 from sslbench.evaluation.benchmark import (
     Arrays,
     Benchmark,
@@ -16,7 +16,7 @@ from sslbench.evaluation.benchmark import (
     Outcome,
     class_indices,
 )
-from sslbench.reporting.schema import Metric
+from sslbench.schema import Metric
 
 
 class DeepDPM(Benchmark):

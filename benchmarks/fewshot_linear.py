@@ -9,14 +9,20 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from sslbench.data.dataset import Dataset
 from sslbench.encoders.encoder import Encoder
 from sslbench.evaluation.benchmark import Context, Counts, Outcome
-from sslbench.reporting.schema import Metric
-from sslbench.transfer.backbones import frozen_backbone
-from sslbench.transfer.benchmark import TransferBenchmark, train_labels
-from sslbench.transfer.fitting import fit
-from sslbench.transfer.job import Head, Job, Rows, cosine_schedule, step_schedule
-from sslbench.transfer.scores import accuracies, standard_notes
-from sslbench.transfer.settings import BatchSize, FrozenSettings
-from sslbench.transfer.subsets import draw_shots
+from sslbench.evaluation.probes.backbones import frozen_backbone
+from sslbench.evaluation.probes.benchmark import TransferBenchmark, train_labels
+from sslbench.evaluation.probes.fitting import accuracies, fit, standard_notes
+from sslbench.evaluation.probes.job import (
+    BatchSize,
+    FrozenSettings,
+    Head,
+    Job,
+    Rows,
+    cosine_schedule,
+    draw_shots,
+    step_schedule,
+)
+from sslbench.schema import Metric
 
 _MILESTONES = (12 / 20, 18 / 20)
 _DECAY = 0.1

@@ -11,11 +11,10 @@ from pydantic import Field, PositiveInt
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 
-from sslbench.clustering.ties import rounded
+from sslbench.algorithms.ties import rounded
 from sslbench.data.dataset import Dataset
 from sslbench.data.splitting import places_in_class
-from sslbench.encoders.requests import Request
-from sslbench.errors import UsageError
+from sslbench.encoders.extraction import Request
 from sslbench.evaluation.benchmark import (
     Arrays,
     Benchmark,
@@ -26,6 +25,7 @@ from sslbench.evaluation.benchmark import (
     labelled_split,
     require_two_classes,
 )
+from sslbench.runtime.errors import UsageError
 
 _DRAWN_ARRAYS = ("shots_features", "shots_rows", "train_labels", "test_features", "test_labels")
 

@@ -5,13 +5,13 @@ from collections.abc import Collection
 import numpy as np
 from pydantic import Field, JsonValue, PositiveInt
 
-from sslbench.clustering.engines import Engine, pick_engine
-from sslbench.clustering.kmeans import assign, sample_rows, spherical_kmeans, standardiser
-from sslbench.clustering.metrics import item_scores
-from sslbench.clustering.ties import distinct_rows
+from sslbench.algorithms.kmeans import assign, sample_rows, spherical_kmeans, standardiser
+from sslbench.algorithms.metrics import item_scores
+from sslbench.algorithms.rows import Engine, pick_engine
+from sslbench.algorithms.ties import distinct_rows
 from sslbench.data.dataset import Dataset
-from sslbench.data.preprocessing import CentreCrop
-from sslbench.encoders.requests import Request
+from sslbench.data.views.fixed import CentreCrop
+from sslbench.encoders.extraction import Request
 from sslbench.evaluation.benchmark import (
     Arrays,
     Benchmark,

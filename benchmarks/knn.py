@@ -3,8 +3,8 @@
 import torch
 from pydantic import PositiveFloat
 
-from sslbench.clustering.engines import Engine, pick_engine
-from sslbench.clustering.ties import knn_hits
+from sslbench.algorithms.rows import Engine, pick_engine
+from sslbench.algorithms.ties import knn_hits
 from sslbench.evaluation.benchmark import (
     Arrays,
     Benchmark,

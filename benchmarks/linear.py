@@ -10,12 +10,17 @@ from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, Pos
 from sslbench.data.dataset import Dataset
 from sslbench.encoders.encoder import Encoder
 from sslbench.evaluation.benchmark import Context, Outcome
-from sslbench.transfer.backbones import frozen_backbone
-from sslbench.transfer.benchmark import TransferBenchmark
-from sslbench.transfer.fitting import fit
-from sslbench.transfer.job import Head, Job, OptimizerName, cosine_schedule
-from sslbench.transfer.scores import Fit, accuracies, standard_notes
-from sslbench.transfer.settings import BatchSize, FrozenSettings
+from sslbench.evaluation.probes.backbones import frozen_backbone
+from sslbench.evaluation.probes.benchmark import TransferBenchmark
+from sslbench.evaluation.probes.fitting import Fit, accuracies, fit, standard_notes
+from sslbench.evaluation.probes.job import (
+    BatchSize,
+    FrozenSettings,
+    Head,
+    Job,
+    OptimizerName,
+    cosine_schedule,
+)
 
 _GRID_RATES = [float(f"{digit}e{power}") for power in range(-4, 1) for digit in range(1, 10)]
 RECIPES: dict[str, dict[str, Any]] = {

@@ -8,16 +8,13 @@ import torch
 from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from sslbench.clustering.blocks import row_blocks
-from sslbench.clustering.engines import Rows, as_tensor
-from sslbench.clustering.logistic import LogisticPath
-from sslbench.clustering.metrics import places_of_truth
-from sslbench.clustering.ties import rounded
-from sslbench.console import progress
+from sslbench.algorithms.linear import LogisticPath
+from sslbench.algorithms.metrics import places_of_truth
+from sslbench.algorithms.rows import Rows, as_tensor, row_blocks
+from sslbench.algorithms.ties import rounded
 from sslbench.data.dataset import Dataset
-from sslbench.data.preprocessing import CentreCrop
-from sslbench.devices import with_float64
-from sslbench.encoders.requests import Request
+from sslbench.data.views.fixed import CentreCrop
+from sslbench.encoders.extraction import Request
 from sslbench.evaluation.benchmark import (
     Arrays,
     Benchmark,
@@ -29,8 +26,9 @@ from sslbench.evaluation.benchmark import (
     labelled_split,
     require_two_classes,
 )
-from sslbench.reporting.schema import Metric
-from sslbench.transfer.memory import require_memory
+from sslbench.runtime.devices import require_memory, with_float64
+from sslbench.runtime.log import progress
+from sslbench.schema import Metric
 
 GRID = tuple(10 ** (power / 4) for power in range(-24, 21))
 _HELD_OUT_ONE_IN = 10

@@ -8,10 +8,10 @@ from pydantic import Field, PositiveInt
 from sklearn.cluster import MiniBatchKMeans
 from sklearn.exceptions import ConvergenceWarning
 
-from sslbench.clustering.metrics import item_scores
-from sslbench.clustering.ties import distinct_rows
+from sslbench.algorithms.metrics import item_scores
+from sslbench.algorithms.ties import distinct_rows
 from sslbench.data.dataset import Dataset
-from sslbench.encoders.requests import Request
+from sslbench.encoders.extraction import Request
 from sslbench.evaluation.benchmark import (
     Arrays,
     Benchmark,

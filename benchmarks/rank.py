@@ -4,12 +4,12 @@ from collections.abc import Collection
 
 from pydantic import Field
 
-from sslbench.clustering.kmeans import sample_rows
-from sslbench.clustering.metrics import effective_rank
+from sslbench.algorithms.kmeans import sample_rows
+from sslbench.algorithms.metrics import effective_rank
 from sslbench.data.dataset import Dataset
-from sslbench.encoders.requests import Request
+from sslbench.encoders.extraction import Request
 from sslbench.evaluation.benchmark import Arrays, Benchmark, Context, NotApplicable, Outcome
-from sslbench.reporting.schema import Metric
+from sslbench.schema import Metric
 
 _ARRAYS = ("train_features", "features", "database_features", "original_features", "test_features")
 

@@ -8,12 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, JsonValue, PositiveInt
 
-from sslbench.clustering.kmeans import sample_rows
-from sslbench.clustering.ties import Ranking, distances
+from sslbench.algorithms.kmeans import sample_rows
+from sslbench.algorithms.ties import Ranking, distances
 from sslbench.data.dataset import Dataset
-from sslbench.data.preprocessing import Thumbnail
-from sslbench.encoders.requests import Request
-from sslbench.errors import UsageError
+from sslbench.data.views.fixed import Thumbnail
+from sslbench.encoders.extraction import Request
 from sslbench.evaluation.benchmark import (
     Arrays,
     Benchmark,
@@ -24,7 +23,8 @@ from sslbench.evaluation.benchmark import (
     class_indices,
     require_two_classes,
 )
-from sslbench.reporting.schema import Metric
+from sslbench.runtime.errors import UsageError
+from sslbench.schema import Metric
 
 _NEGATIVE, _EASY, _HARD, _JUNK = range(4)
 LEVELS = {"easy": (_EASY,), "medium": (_EASY, _HARD), "hard": (_HARD,)}

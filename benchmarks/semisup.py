@@ -7,18 +7,22 @@ import numpy as np
 from pydantic import AfterValidator, JsonValue, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from sslbench.data.dataset import Dataset
-from sslbench.data.imagenet import LISTS
+from sslbench.data.readers.imagenet import LISTS
 from sslbench.encoders.encoder import Encoder
-from sslbench.encoders.requests import Request
+from sslbench.encoders.extraction import Request
 from sslbench.evaluation.benchmark import Context, Counts, NotApplicable, Outcome, labelled_split
-from sslbench.reporting.schema import Metric
-from sslbench.transfer.backbones import Tuned, frozen_backbone
-from sslbench.transfer.benchmark import TransferBenchmark, train_labels
-from sslbench.transfer.fitting import fit
-from sslbench.transfer.job import Head, Job, step_schedule
-from sslbench.transfer.scores import TOP, accuracies, standard_notes
-from sslbench.transfer.settings import BatchSize, TrainingSettings
-from sslbench.transfer.subsets import draw_percent
+from sslbench.evaluation.probes.backbones import Tuned, frozen_backbone
+from sslbench.evaluation.probes.benchmark import TransferBenchmark, train_labels
+from sslbench.evaluation.probes.fitting import TOP, accuracies, fit, standard_notes
+from sslbench.evaluation.probes.job import (
+    BatchSize,
+    Head,
+    Job,
+    TrainingSettings,
+    draw_percent,
+    step_schedule,
+)
+from sslbench.schema import Metric
 
 _MILESTONES = (12 / 20, 16 / 20)
 _DECAY = 0.2

@@ -11,14 +11,12 @@ from pydantic import Field, PositiveInt
 from scipy.sparse import csr_array
 from torch import Tensor
 
-from sslbench.clustering.engines import as_tensor
-from sslbench.clustering.linear_svm import fit_svms
-from sslbench.clustering.ties import rounded
+from sslbench.algorithms.linear import fit_svms
+from sslbench.algorithms.rows import as_tensor
+from sslbench.algorithms.ties import rounded
 from sslbench.data.dataset import Dataset
-from sslbench.data.preprocessing import CentreCrop
-from sslbench.devices import with_float64
-from sslbench.encoders.requests import Request
-from sslbench.errors import UsageError
+from sslbench.data.views.fixed import CentreCrop
+from sslbench.encoders.extraction import Request
 from sslbench.evaluation.benchmark import (
     Arrays,
     Benchmark,
@@ -30,6 +28,8 @@ from sslbench.evaluation.benchmark import (
     class_indices,
     labelled_split,
 )
+from sslbench.runtime.devices import with_float64
+from sslbench.runtime.errors import UsageError
 
 Floats = NDArray[np.float64]
 MOST_CLASSES = 500

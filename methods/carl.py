@@ -10,10 +10,10 @@ import torch
 from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor
 
-from sslbench.devices import full_precision
-from sslbench.distributed import all_mean
+from sslbench.nn import pair_weights
+from sslbench.runtime.devices import full_precision
+from sslbench.runtime.distributed import all_mean
 from sslbench.training.method import Batch, Method, Setup
-from sslbench.training.pairs import pair_weights
 
 from .carp import carp_network
 

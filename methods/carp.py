@@ -10,11 +10,10 @@ import torch
 from pydantic import Field, PositiveInt, model_validator
 from torch import Tensor, nn
 
-from sslbench.devices import full_precision
-from sslbench.distributed import all_mean, broadcast
+from sslbench.nn import Network, mlp, pair_weights
+from sslbench.runtime.devices import full_precision
+from sslbench.runtime.distributed import all_mean, broadcast
 from sslbench.training.method import Batch, Method, Position, Setup
-from sslbench.training.networks import Network, mlp
-from sslbench.training.pairs import pair_weights
 
 # Logits held at once: what a CPU's cache takes, and enough to keep a GPU busy.
 _CPU_GROUP_ELEMENTS = 2**19

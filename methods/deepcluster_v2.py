@@ -8,12 +8,12 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor
 from torch.nn import functional as F
 
-from sslbench.clustering.distributed_kmeans import distributed_kmeans
-from sslbench.devices import full_precision, upcast
-from sslbench.distributed import all_gather, broadcast
-from sslbench.errors import UsageError
+from sslbench.algorithms.kmeans import distributed_kmeans
+from sslbench.nn import Network, inner_products, mlp
+from sslbench.runtime.devices import full_precision, upcast
+from sslbench.runtime.distributed import all_gather, broadcast
+from sslbench.runtime.errors import UsageError
 from sslbench.training.method import Batch, Method, Position, Setup
-from sslbench.training.networks import Network, inner_products, mlp
 
 UNLABELLED = -100
 

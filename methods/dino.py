@@ -7,12 +7,11 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from torch import Tensor
 from torch.nn import functional as F
 
-from sslbench.devices import full_precision, upcast
-from sslbench.distributed import all_mean
-from sslbench.settings import Probability
+from sslbench.nn import Network, cross_entropy_over_pairs, freeze
+from sslbench.runtime.devices import full_precision, upcast
+from sslbench.runtime.distributed import all_mean
+from sslbench.runtime.settings import Probability
 from sslbench.training.method import Batch, Method, Position, Setup
-from sslbench.training.networks import Network, freeze
-from sslbench.training.pairs import cross_entropy_over_pairs
 
 from .carp import carp_network
 

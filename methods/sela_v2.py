@@ -8,9 +8,9 @@ import torch
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from sslbench.clustering.sinkhorn import balanced_labels
+from sslbench.algorithms.sinkhorn import balanced_labels
+from sslbench.nn import freeze
 from sslbench.training.method import Batch, Position, Setup
-from sslbench.training.networks import freeze
 
 from .deepcluster_v2 import MemoryMethod
 from .swav import renormalize

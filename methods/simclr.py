@@ -5,10 +5,10 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 from torch.nn import functional as F
 
-from sslbench.devices import full_precision
-from sslbench.distributed import all_gather, rank
+from sslbench.nn import Network, mlp
+from sslbench.runtime.devices import full_precision
+from sslbench.runtime.distributed import all_gather, rank
 from sslbench.training.method import Batch, Method, Setup
-from sslbench.training.networks import Network, mlp
 
 
 class SimCLR(Method):

@@ -7,11 +7,10 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from torch import Tensor
 from torch.nn import functional as F
 
-from sslbench.clustering.sinkhorn import sinkhorn
-from sslbench.devices import full_precision, upcast
+from sslbench.algorithms.sinkhorn import sinkhorn
+from sslbench.nn import Network, cross_entropy_over_pairs, freeze, inner_products, mlp
+from sslbench.runtime.devices import full_precision, upcast
 from sslbench.training.method import Batch, Method, Position, Setup
-from sslbench.training.networks import Network, freeze, inner_products, mlp
-from sslbench.training.pairs import cross_entropy_over_pairs
 
 
 class SwAV(Method):

@@ -11,10 +11,9 @@ from perf import inputs
 from perf.figures import Figure
 from perf.race import OURS, Command, Race, race, require
 from perf.runner import Options
-from sslbench.data.memo import SETTLED_NS
+from sslbench.data.fingerprints import SETTLED_NS
 from sslbench.evaluation.uncertainty import Resampler
-from sslbench.reporting.schema import Model, Result, Score
-from sslbench.reporting.store import read_result
+from sslbench.schema import Model, Result, Score, read_result
 
 _SSLBENCH = (sys.executable, "-m", "sslbench")
 _TORCH = "import torch"

@@ -15,11 +15,11 @@ from perf.features import use_empty_cache
 from perf.figures import Figure
 from perf.race import relative_error, require
 from perf.runner import Options
-from sslbench import distributed, plugins
 from sslbench.data.dataset import ArrayImages, Images
-from sslbench.data.digits import read_digits
+from sslbench.data.readers.packed import read_digits
 from sslbench.encoders.inference import exact_float32
-from sslbench.reporting.store import read_result
+from sslbench.runtime import distributed, plugins
+from sslbench.schema import read_result
 from sslbench.training.batches import BatchStream, Plan
 from sslbench.training.config import Config
 from sslbench.training.method import Batch, Method
@@ -115,7 +115,7 @@ def steps(options: Options) -> Iterator[Figure]:
 def _train(trainer: Trainer, images: Images) -> float:
     plan, device, terms = trainer.plan, trainer.device, []
     stream = BatchStream(images, trainer.config, plan, device)
-    with closing(stream.read(range(plan.batches_per_epoch), rehearsal=True)) as epoch:
+    with closing(stream.read(range(plan.batches_per_epoch), other_views=True)) as epoch:
         trainer.before_training(epoch)
     with closing(stream.read(range(plan.steps))) as batches:
         for position in map(plan.position, range(plan.steps)):

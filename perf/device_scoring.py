@@ -11,8 +11,8 @@ from perf.kmeans import objective, standard_points
 from perf.knn import CHUNKS, SCRIPT, one_search, require_same_predictions, search_per_k
 from perf.race import OURS, race
 from perf.runner import Options
-from sslbench import distributed
-from sslbench.clustering.kmeans import spherical_kmeans
+from sslbench.algorithms.kmeans import spherical_kmeans
+from sslbench.runtime import distributed
 
 
 def extraction(options: Options) -> Iterator[Figure]:

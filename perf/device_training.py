@@ -15,12 +15,12 @@ from perf.figures import Figure
 from perf.race import relative_error, require
 from perf.runner import Options
 from perf.views import PillowViews
-from sslbench import distributed
 from sslbench.data.dataset import Images
-from sslbench.data.loader import spare_cores
-from sslbench.data.views import GLOBAL_VIEWS
-from sslbench.devices import autocast, send
+from sslbench.data.views.loader import spare_cores
+from sslbench.data.views.settings import GLOBAL_VIEWS
 from sslbench.methods.carp import CARP, carp_loss
+from sslbench.runtime import distributed
+from sslbench.runtime.devices import autocast, to_device
 from sslbench.training.batches import BatchStream, Plan
 from sslbench.training.method import Batch
 from sslbench.training.trainer import Trainer, build_method
@@ -90,7 +90,7 @@ class _Bench:
             asked = time.perf_counter()
             for number, loaded in enumerate(loader):
                 waits.append(time.perf_counter() - asked)
-                views = [send(view, self.device) for view in loaded]
+                views = [to_device(view, self.device) for view in loaded]
                 groups = torch.stack(views[:GLOBAL_VIEWS]), torch.stack(views[GLOBAL_VIEWS:])
                 indices = torch.arange(self.batch_size, device=self.device)
                 yield Batch(groups, indices, trainer.plan.position(number))

@@ -18,13 +18,12 @@ from perf.figures import Figure
 from perf.race import OURS, race, require
 from perf.runner import Options
 from sslbench.data.dataset import Images, Split
-from sslbench.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD
+from sslbench.data.views.fixed import IMAGENET_MEAN, IMAGENET_STD
 from sslbench.encoders.encoder import Encoder
-from sslbench.encoders.extraction import Extractor
+from sslbench.encoders.extraction import Extractor, Request
 from sslbench.encoders.inference import exact_float32
 from sslbench.encoders.loading import load_encoder
-from sslbench.encoders.requests import Request
-from sslbench.locations import CACHE_VARIABLE
+from sslbench.runtime.files import CACHE_VARIABLE
 
 BASELINE = "the eager loop"
 _PRODUCTS = "bare products"

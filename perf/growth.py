@@ -18,16 +18,15 @@ from perf.figures import Figure, Timing
 from perf.memory import sampled_peak
 from perf.race import OURS, race, require
 from perf.runner import Options
-from sslbench import plugins
 from sslbench.benchmarks.knn import KNN
 from sslbench.data.dataset import Images, Split
-from sslbench.data.memo import SETTLED_NS
+from sslbench.data.fingerprints import SETTLED_NS
 from sslbench.data.sources import open_dataset
-from sslbench.encoders.extraction import Extractor
+from sslbench.encoders.extraction import Extractor, Request
 from sslbench.encoders.loading import load_encoder
-from sslbench.encoders.requests import Request
 from sslbench.evaluation.benchmark import Arrays, Benchmark
 from sslbench.reporting.compare import print_comparison
+from sslbench.runtime import plugins
 
 _USUAL, _TENFOLD = "usual", "tenfold"
 

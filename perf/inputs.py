@@ -12,16 +12,15 @@ from PIL import Image
 from torch import Tensor
 
 from perf.runner import Options
-from sslbench import plugins
-from sslbench.data.images import FileImages
-from sslbench.data.paths import PathList
-from sslbench.errors import UsageError
+from sslbench.data.files import FileImages
+from sslbench.data.listing import PathList
 from sslbench.evaluation.benchmark import Arrays, Context
 from sslbench.evaluation.uncertainty import Resampler
-from sslbench.settings import merge, validate
-from sslbench.training.config import Config, config_type
+from sslbench.runtime import plugins
+from sslbench.runtime.errors import UsageError
+from sslbench.runtime.settings import merge, validate
+from sslbench.training.config import Config, config_type, recipe_values
 from sslbench.training.method import Method
-from sslbench.training.recipes import recipe_values
 
 _FACTORS = 128
 

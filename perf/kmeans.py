@@ -12,8 +12,8 @@ from perf import inputs
 from perf.figures import Figure
 from perf.race import OURS, race, require
 from perf.runner import Options
+from sslbench.algorithms.kmeans import spherical_kmeans, standardiser
 from sslbench.benchmarks.kmeans import KMeans
-from sslbench.clustering.kmeans import spherical_kmeans, standardiser
 
 CONFIG = KMeans.Config()
 

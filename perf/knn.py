@@ -13,8 +13,8 @@ from perf import inputs
 from perf.figures import Figure
 from perf.race import OURS, race, require
 from perf.runner import Options
+from sslbench.algorithms.neighbours import nearest_neighbours, weighted_vote
 from sslbench.benchmarks.knn import KNN
-from sslbench.clustering.neighbours import nearest_neighbours, weighted_vote
 
 SCRIPT = "one search per k"
 _PRODUCT = "bare product"

@@ -19,9 +19,9 @@ from typing import TypeVar
 import click
 
 from perf.figures import Figure, markdown
-from sslbench.console import stderr
-from sslbench.errors import UsageError
-from sslbench.locations import CACHE_VARIABLE, DATA_VARIABLE
+from sslbench.runtime.errors import UsageError
+from sslbench.runtime.files import CACHE_VARIABLE, DATA_VARIABLE
+from sslbench.runtime.log import stderr
 
 T = TypeVar("T")
 
@@ -77,7 +77,7 @@ def require_device(name: str) -> None:
     """Asked in another process: a fork of one that has touched CUDA cannot use it."""
 
     def probe(_: Options) -> Iterator[Figure]:
-        from sslbench.distributed import start
+        from sslbench.runtime.distributed import start
 
         start(name)
         return iter(())

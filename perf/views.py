@@ -16,8 +16,8 @@ from perf.figures import Figure
 from perf.race import OURS, race, require
 from perf.runner import Options
 from sslbench.data.dataset import ArrayImages, Images
-from sslbench.data.loader import Cropper, ViewLoader, ViewRequest
-from sslbench.data.views import GLOBAL_VIEWS, ViewGroup, ViewSettings
+from sslbench.data.views.loader import Cropper, ViewLoader, ViewRequest
+from sslbench.data.views.settings import GLOBAL_VIEWS, ViewGroup, ViewSettings
 
 _BASELINE = "torchvision on PIL"
 _CPU = torch.device("cpu")

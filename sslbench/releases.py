@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from sslbench.errors import UsageError
-from sslbench.locations import cache_root
-from sslbench.settings import Settings, read_yaml
+from sslbench.runtime.errors import UsageError
+from sslbench.runtime.files import cache_root
+from sslbench.runtime.settings import Settings, read_yaml
 
 
 class PublishedRow(Settings):
@@ -58,7 +58,7 @@ def release_path(name: str) -> Path:
 
 def fetch_release(name: str) -> Path:
     """The release's file, downloaded on first use."""
-    from sslbench.downloads import download
+    from sslbench.runtime.downloads import download
 
     release, path = RELEASES[name], release_path(name)
     if path.is_file():

@@ -12,6 +12,7 @@ from click.testing import CliRunner
 from hypothesis import settings
 
 from sslbench.cli.main import main
+from sslbench.runtime.log import log_to_stderr
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # The workers have a core each.
     os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
@@ -27,11 +28,12 @@ REAL_DATA = (
 
 @pytest.fixture(autouse=True)
 def _isolated(tmp_path, tmp_path_factory, monkeypatch):
-    """Each test runs in its own folder, with no datasets and an empty cache."""
+    """Each test runs in its own folder, with no datasets, an empty cache and messages on stderr."""
     monkeypatch.setenv("SSLBENCH_DATA", str(tmp_path_factory.mktemp("data_root")))
     monkeypatch.setenv("SSLBENCH_CACHE", str(tmp_path_factory.mktemp("cache")))
     monkeypatch.delenv("SSLBENCH_TEST_DATA", raising=False)  # Tests ask `real_data` for it.
     monkeypatch.chdir(tmp_path)
+    log_to_stderr()
 
 
 @pytest.fixture(scope="session")

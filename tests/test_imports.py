@@ -26,7 +26,7 @@ def test_no_import_leads_back(depth):
         if importer[:depth] != imported[:depth]:
             graph.add(importer[:depth], imported[:depth])
     order = list(graph.static_order())
-    assert order.index(("training", "run")[:depth]) < order.index(("cli", "train")[:depth])
+    assert order.index(("training", "run")[:depth]) < order.index(("cli", "main")[:depth])
 
 
 def test_the_core_imports_no_method_and_no_benchmark():

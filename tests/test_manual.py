@@ -9,8 +9,10 @@ from pathlib import Path
 import pytest
 
 import sslbench
-from sslbench import Method, demo, plugins
-from sslbench.settings import setting_keys
+from sslbench import Method
+from sslbench.cli import demo
+from sslbench.runtime import plugins
+from sslbench.runtime.settings import setting_keys
 from sslbench.sweeps.grid import expand, read_sweep
 from sslbench.training.config import config_type
 

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from sslbench import Settings, UsageError
-from sslbench.settings import merge, parse_overrides, read_yaml, validate
+from sslbench.runtime.settings import merge, parse_overrides, read_yaml, validate
 
 
 class Inner(Settings):

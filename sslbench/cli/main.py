@@ -1,35 +1,37 @@
-"""The ``sslbench`` command: finds the subcommand, and turns errors into exit statuses."""
+"""The commands and their flags. Each imports its work when it runs, so ``--help`` is quick."""
 
-from importlib import import_module
+import os
+from pathlib import Path
 from typing import Any
 
 import click
 
-from sslbench.console import notice, printable
-from sslbench.errors import Interrupted, RunError, UsageError, unknown_name
-
-COMMANDS = (
-    "demo", "train", "evaluate", "compare", "cluster", "sweep", "export", "inspect", "list", "data"
-)  # fmt: skip
+from sslbench.cli.inventory import TOPICS, print_datasets, print_topic
+from sslbench.reporting.formats import FORMATS
+from sslbench.runtime.errors import Interrupted, RunError, UsageError, unknown_name
+from sslbench.runtime.files import CACHE_VARIABLE, DATA_VARIABLE
+from sslbench.runtime.log import is_rank_zero, log_to_stderr, logger, printable
+from sslbench.runtime.signals import stop_with_parent
 
 
 class _Commands(click.Group):
-    """Each command is the ``command`` of the module that has its name."""
+    """Keeps the commands in the order of their use, and turns errors into exit statuses."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(COMMANDS)
+        return list(self.commands)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
-        if cmd_name not in COMMANDS:
-            raise unknown_name("command", cmd_name, COMMANDS)
-        command: click.Command = import_module(f"sslbench.cli.{cmd_name}").command
-        return command
+        if cmd_name not in self.commands:
+            raise unknown_name("command", cmd_name, self.commands)
+        return self.commands[cmd_name]
 
     def invoke(self, ctx: click.Context) -> Any:
+        log_to_stderr()
+        stop_with_parent()
         try:
             return super().invoke(ctx)
         except Interrupted as stop:
-            notice(str(stop))
+            logger.info(str(stop))
             ctx.exit(128 + stop.signal_number)
         except BrokenPipeError:
             raise  # click ends quietly when a reader such as `head` has had enough.
@@ -44,3 +46,264 @@ class _Commands(click.Group):
 @click.version_option(package_name="sslbench")
 def main() -> None:
     """Train, evaluate and compare self-supervised image encoders."""
+
+
+def _export(_: click.Context, option: click.Parameter, folder: str | None) -> None:
+    if folder:
+        os.environ[str(option.envvar)] = folder
+
+
+_data_root = click.option(
+    "--data-root",
+    metavar="DIR",
+    envvar=DATA_VARIABLE,
+    show_envvar=True,
+    expose_value=False,
+    callback=_export,
+    help="Where the named datasets are.",
+)
+_cache_dir = click.option(
+    "--cache-dir",
+    metavar="DIR",
+    envvar=CACHE_VARIABLE,
+    show_envvar=True,
+    expose_value=False,
+    callback=_export,
+    help="Where features and downloaded weights are kept.",
+)
+_device = click.option(
+    "--device", default="auto", help="cuda, cuda:N, mps or cpu. Default: the first that is present."
+)
+_overrides = click.option(
+    "--set", multiple=True, metavar="KEY=VALUE", help="Change one setting. May be repeated."
+)
+_skip_corrupt = click.option(
+    "--skip-corrupt", is_flag=True, help="Leave out unreadable images, and record how many."
+)
+
+
+@main.command("demo")
+@click.option("--out", metavar="DIR", default="runs/demo", help="Default: runs/demo.")
+@_device
+@_cache_dir
+def demo_command(out: str, device: str) -> None:
+    """Train, evaluate and compare every method on built-in digits."""
+    from sslbench.cli.demo import demo
+
+    demo(Path(out).expanduser(), device)
+
+
+@main.command("train")
+@click.option("--method", metavar="NAME|FILE.py:Class", help="See `sslbench list methods`.")
+@click.option("--data", metavar="NAME|PATH", help="Default: ImageNet if present, else digits.")
+@click.option(
+    "--recipe",
+    metavar="NAME",
+    help="imagenet, folder, cifar, cpu or tiny. Default: by data and device.",
+)
+@click.option("--config", metavar="FILE", help="YAML settings to lay over the recipe.")
+@_overrides
+@click.option("--epochs", type=int, help="The length of the run and of its schedules.")
+@click.option("--max-steps", type=int, help="Stop at this step; --resume can go on from it.")
+@click.option("--seed", type=int, help="Default: 0.")
+@click.option("--out", metavar="DIR", help="The run's folder. Default: runs/METHOD-DATA.")
+@click.option("--resume", is_flag=True, help="Go on with the run in that folder.")
+@click.option("--init", metavar="WEIGHTS", help="Start the backbone from these weights.")
+@click.option("--dry-run", is_flag=True, help="Print the config, and estimate time and memory.")
+@_skip_corrupt
+@_device
+@_data_root
+@_cache_dir
+def train_command(**arguments: Any) -> None:
+    """Train an encoder, and print the path of its checkpoint."""
+    from sslbench.training.run import train
+
+    checkpoint = train(**arguments)
+    if is_rank_zero() and not arguments["dry_run"]:
+        click.echo(checkpoint)
+
+
+@main.command("evaluate")
+@click.option(
+    "--weights",
+    multiple=True,
+    metavar="FILE|NAME",
+    help="A checkpoint, a release, timm:NAME, hf:REPO, pixels or random. May be repeated.",
+)
+@click.option(
+    "--features", multiple=True, metavar="FILE.npz", help="Score embeddings instead of weights."
+)
+@click.option(
+    "--suite",
+    multiple=True,
+    default=["all"],
+    metavar="all|paper|mieb|NAME,...",
+    help="Benchmarks, or FILE.py:Class. See `sslbench list benchmarks`. Default: all.",
+)
+@click.option(
+    "--data",
+    multiple=True,
+    metavar="NAME|PATH",
+    help="May be repeated. Default: the suite's datasets that are present, else digits.",
+)
+@click.option("--download", is_flag=True, help="Fetch the named datasets that are absent.")
+@click.option("--branch", metavar="NAME", help="Default: the one that the authors evaluate.")
+@click.option("--name", multiple=True, metavar="NAME", help="What to call each model, in order.")
+@_overrides
+@click.option("--out", metavar="FILE.json|DIR", help="Default: results/NAME.json.")
+@click.option(
+    "--save-features", metavar="FILE.npz|DIR", help="Also keep the features, for --features."
+)
+@click.option("--dry-run", is_flag=True, help="Print what would run, and about how long it takes.")
+@_skip_corrupt
+@_device
+@_data_root
+@_cache_dir
+def evaluate_command(**arguments: Any) -> None:
+    """Score encoders on benchmarks, and write a result file for each."""
+    from sslbench.evaluation.run import evaluate
+
+    evaluate(**arguments, verbose=True)
+
+
+@main.command("compare")
+@click.argument("files", nargs=-1, required=True, metavar="FILE...")
+@click.option("--baseline", metavar="NAME", help="Test against this model, not each leader.")
+@click.option("--published", is_flag=True, help="Add published scores of the same protocols.")
+@click.option(
+    "--metrics",
+    metavar="all|NAME,...",
+    help="Metrics or benchmarks to show, as in nmi,knn.top1_*. Default: the headline metrics.",
+)
+@click.option("--ungroup", is_flag=True, help="Give each seed a row, instead of their mean.")
+@click.option("--budget", is_flag=True, help="Add columns for what each model's training spent.")
+@click.option("--format", type=click.Choice(FORMATS), help="Default: by --out's suffix, or table.")
+@click.option("--out", metavar="FILE", help="Write to this file instead of printing.")
+def compare_command(files: tuple[str, ...], **choices: Any) -> None:
+    """Compare result files, and say which differences are real.
+
+    Each FILE is a result of `sslbench evaluate`, a folder of them, or a wildcard.
+    """
+    from sslbench.reporting.compare import print_comparison
+
+    print_comparison(files, **choices)
+
+
+@main.command("cluster")
+@click.option("--weights", metavar="FILE|NAME", help="A checkpoint or a model. Needs --data.")
+@click.option("--data", metavar="NAME|PATH", help="The images. All of its splits are clustered.")
+@click.option("--features", metavar="FILE.npz", help="Instead: `features`, and perhaps `labels`.")
+@click.option("--k", metavar="N|auto", help="N for k-means. Default: auto, which DeepDPM finds.")
+@click.option("--prototypes", is_flag=True, help="Use those of a checkpoint trained here, not --k.")
+@click.option("--method", metavar="FILE.py:Class", help="For --prototypes, if it trained them.")
+@click.option("--branch", metavar="NAME", help="Default: the one that the authors evaluate.")
+@click.option("--seed", type=int, default=0, help="Default: 0.")
+@_overrides
+@click.option("--out", metavar="DIR", help="Default: clusters/DATA-MODEL-K.")
+@click.option("--download", is_flag=True, help="Fetch a named dataset that is absent.")
+@_skip_corrupt
+@_device
+@_data_root
+@_cache_dir
+def cluster_command(**arguments: Any) -> None:
+    """Group images, and write their clusters and a gallery."""
+    from sslbench.analysis.cluster import ASSIGNMENTS, GALLERY, cluster
+    from sslbench.analysis.gallery import METRIC_TITLES
+    from sslbench.schema import number
+
+    found = cluster(**arguments)
+    lines = [found.summary.sentence()]
+    if metrics := found.summary.metrics:
+        scores = ", ".join(
+            f"{METRIC_TITLES[name]} {number(value)}" for name, value in metrics.items()
+        )
+        lines.append(f"Against {found.summary.classes:,} classes, in percent: {scores}")
+    lines += [str(found.folder / file) for file in (ASSIGNMENTS, GALLERY)]
+    if is_rank_zero():
+        click.echo(printable("\n".join(lines)))
+
+
+@main.command("sweep")
+@click.argument("file", metavar="FILE.yaml")
+@click.option("--data", metavar="NAME|PATH", help="Train and evaluate on this instead.")
+@_overrides
+@click.option("--out", metavar="DIR", help="For the result files. Default: results/FILE.")
+@click.option("--runs", metavar="DIR", help="For the runs' folders. Default: runs/FILE.")
+@click.option("--jobs", default=1, help="How many runs go side by side. Default: 1.")
+@click.option("--processes", default=1, help="How many share each run, one per GPU. Default: 1.")
+@click.option("--dry-run", is_flag=True, help="Check every run, and print what is left to do.")
+@_device
+@_data_root
+@_cache_dir
+def sweep_command(**arguments: Any) -> None:
+    """Train and evaluate a grid of runs, and print the folder of results."""
+    from sslbench.sweeps.run import sweep
+
+    results = sweep(**arguments)
+    if not arguments["dry_run"]:
+        click.echo(results)
+
+
+@main.command("export")
+@click.option("--weights", required=True, metavar="FILE|NAME", help="A checkpoint or a model.")
+@click.option(
+    "--format",
+    metavar="torchvision|timm|detectron2",
+    help="Default: detectron2 for a .pkl file, else the architecture's own library.",
+)
+@click.option("--branch", metavar="NAME", help="Default: the one that the authors evaluate.")
+@click.option(
+    "--out", metavar="FILE|DIR", help="Default: MODEL.safetensors, or MODEL.pkl for Detectron2."
+)
+@_overrides
+@_cache_dir
+def export_command(
+    weights: str, format: str | None, branch: str | None, out: str | None, set: tuple[str, ...]
+) -> None:
+    """Write a backbone for torchvision, timm or Detectron2."""
+    from sslbench.encoders.export import export
+
+    click.echo(printable(str(export(weights, out, format=format, branch=branch, set=set))))
+
+
+@main.command("inspect")
+@click.argument("file")
+@_overrides
+@_cache_dir
+def inspect_command(file: str, set: tuple[str, ...]) -> None:
+    """Show the backbones in a checkpoint.
+
+    FILE is anything that --weights takes. No code from it is run.
+    """
+    from sslbench.encoders.inspection import REFUSED, inspect
+
+    groups = inspect(file, set=set)
+    for title, facts in groups.items():
+        click.secho(printable(title), bold=True)
+        for key, value in facts.items():
+            click.echo(printable(f"  {key:<14} {value}"))
+    if not any("architecture" in facts for facts in groups.values()):
+        raise UsageError(next(facts[REFUSED] for facts in groups.values() if REFUSED in facts))
+
+
+@main.command("list")
+@click.argument("topic", type=click.Choice(list(TOPICS)), required=False)
+def list_command(topic: str | None) -> None:
+    """List the methods, benchmarks, weights or datasets."""
+    for name in [topic] if topic else TOPICS:
+        print_topic(name)
+
+
+@main.command("data")
+@click.argument("sources", metavar="[NAME|PATH]...", nargs=-1)
+@click.option("--download", is_flag=True, help="Fetch the datasets that you name, if absent.")
+@_skip_corrupt
+@_data_root
+@_cache_dir
+def data_command(sources: tuple[str, ...], download: bool, skip_corrupt: bool) -> None:
+    """Show which datasets are present, and fetch others.
+
+    Alone, it checks every named dataset against its official counts. With a path, it shows how
+    your own folder, CSV file or array files are read. --skip-corrupt also tries every image.
+    """
+    click.get_current_context().exit(print_datasets(sources, download, skip_corrupt))

@@ -3,8 +3,8 @@
 from functools import cache
 from pathlib import Path
 
-from sslbench.locations import data_root
-from sslbench.settings import Settings, read_yaml
+from sslbench.runtime.files import data_root
+from sslbench.runtime.settings import Settings, read_yaml
 
 
 class Download(Settings):

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from sslbench.errors import UsageError
+from sslbench.runtime.errors import UsageError
 
 MAX_PIXELS = 80_000_000
 

@@ -10,12 +10,11 @@ from typing import IO
 
 from filelock import FileLock
 
-from sslbench.console import notice
 from sslbench.data.catalogue import Entry
-from sslbench.downloads import download
-from sslbench.errors import RunError
-from sslbench.files import PARTIAL_SUFFIX, make_folder
-from sslbench.locations import data_root
+from sslbench.runtime.downloads import download
+from sslbench.runtime.errors import RunError
+from sslbench.runtime.files import PARTIAL_SUFFIX, data_root, make_folder
+from sslbench.runtime.log import logger
 
 _ARCHIVES = (".tar", ".tar.gz", ".tgz", ".zip")
 
@@ -47,7 +46,7 @@ def fetch(entry: Entry) -> None:
 
 
 def _unpack(archive: Path, folder: Path) -> None:
-    notice(f"Unpacking {archive.name}")
+    logger.info(f"Unpacking {archive.name}")
     try:
         for name, content in _files(archive):
             if Path(name).anchor or ".." in Path(name).parts:

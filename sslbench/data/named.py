@@ -7,14 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from sslbench import downloads
-from sslbench.console import warn
-from sslbench.data import annotated, imagenet, instances, packed
 from sslbench.data.catalogue import Entry
 from sslbench.data.dataset import Dataset
-from sslbench.data.images import FileImages
-from sslbench.data.layouts import Contents, read_class_folders
-from sslbench.errors import RunError, UsageError
+from sslbench.data.files import FileImages
+from sslbench.data.readers import annotated, imagenet, instances, packed
+from sslbench.data.readers.layouts import Contents, read_class_folders
+from sslbench.runtime import downloads
+from sslbench.runtime.errors import RunError, UsageError
+from sslbench.runtime.log import logger
 
 READERS: dict[str, Callable[[Path], Contents]] = {
     "imagenet": imagenet.read_imagenet,
@@ -62,7 +62,7 @@ def fetch_extras(entry: Entry, folder: Path) -> None:
             try:
                 downloads.download(extra.url, folder / extra.file_name, md5=extra.md5)
             except (RunError, UsageError) as error:
-                warn(str(error))
+                logger.warning(str(error))
 
 
 def _without_corrupt(contents: Contents) -> tuple[Contents, int]:

@@ -6,7 +6,7 @@ from typing import Literal
 from sslbench.data.catalogue import catalogue
 from sslbench.data.dataset import Dataset
 from sslbench.data.sources import DatasetAbsent, dataset_name, open_dataset
-from sslbench.errors import RunError, UsageError
+from sslbench.runtime.errors import RunError, UsageError
 
 
 @dataclass(frozen=True)

@@ -8,18 +8,17 @@ import os
 from difflib import get_close_matches
 from pathlib import Path
 
-from sslbench.console import notice, warn
-from sslbench.data import arrays, manifest
 from sslbench.data.catalogue import Entry, catalogue
 from sslbench.data.dataset import Dataset
-from sslbench.data.digits import read_digits
 from sslbench.data.fetching import fetch
-from sslbench.data.folders import read_folder
 from sslbench.data.listing import list_files, normalised
 from sslbench.data.named import fetch_extras, read_named
-from sslbench.errors import UsageError
-from sslbench.files import absolute
-from sslbench.locations import data_root
+from sslbench.data.readers import arrays, manifest
+from sslbench.data.readers.folders import read_folder
+from sslbench.data.readers.packed import read_digits
+from sslbench.runtime.errors import UsageError
+from sslbench.runtime.files import absolute, data_root
+from sslbench.runtime.log import logger
 
 EMBEDDED = "digits"
 
@@ -64,7 +63,7 @@ def open_dataset(
         dataset = _open_named(catalogue()[name], download, skip_corrupt)
     namesake = Path(name)
     if namesake.exists() and data_root().resolve() != Path.cwd():
-        notice(f"'{name}' is the named dataset. For the files in this folder, write ./{name}")
+        logger.info(f"'{name}' is the named dataset. For the files in this folder, write ./{name}")
     return dataset
 
 
@@ -72,7 +71,7 @@ def _open_named(entry: Entry, download: bool, skip_corrupt: bool) -> Dataset:
     if download and entry.downloads and not entry.locate():
         fetch(entry)
         if entry.remark:
-            notice(f"{entry.title}: {entry.remark}")
+            logger.info(f"{entry.title}: {entry.remark}")
     if (folder := entry.locate()) is None:
         message = f"{entry.why_absent()} {entry.how_to_get()}"
         for own in (f"./{entry.name}", str(data_root() / entry.name)):
@@ -87,7 +86,7 @@ def _open_named(entry: Entry, download: bool, skip_corrupt: bool) -> Dataset:
             f"{key} has {size:,} images for the official {official:,}"
             for key, (size, official) in dataset.partial_splits.items()
         )
-        warn(f"This copy of {entry.title} is marked as a subset: {counts}.")
+        logger.warning(f"This copy of {entry.title} is marked as a subset: {counts}.")
     return dataset
 
 
@@ -108,7 +107,7 @@ def _open_path(source: str | Path, skip_corrupt: bool) -> Dataset:
         )
     for entry in catalogue().values():
         if root := entry.root_above(path):
-            warn(
+            logger.warning(
                 f"{source} is read as your own files, but looks like {entry.title}. For the "
                 f"official splits and labels, give the name {entry.name} with --data-root {root}"
             )

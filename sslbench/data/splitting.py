@@ -9,10 +9,10 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from sslbench.console import notice, warn
 from sslbench.data.dataset import Dataset, Images, Split
-from sslbench.data.images import FileImages
-from sslbench.errors import UsageError, some_of
+from sslbench.data.files import FileImages
+from sslbench.runtime.errors import UsageError, some_of
+from sslbench.runtime.log import logger
 
 TEST_SHARE = 0.2
 
@@ -72,9 +72,11 @@ def assemble(
     else:
         splits = stratified_split(train)
         if "test" not in splits:
-            notice(f"{name} has one image in each class, so none can be tested. Labels are unused.")
+            logger.info(
+                f"{name} has one image in each class, so none can be tested. Labels are unused."
+            )
             return Dataset(name, {"train": Split(train.images)}, skipped_images=skipped)
-        notice(
+        logger.info(
             f"{name} has no labelled test split, so {len(splits['test']):,} of its "
             f"{len(train):,} images are held out, the same ones every time."
         )
@@ -123,7 +125,9 @@ def _warn_of_lookalikes(name: str, classes: Sequence[str]) -> None:
     spellings: dict[str | float, str] = {}
     for label in classes:
         if (other := spellings.setdefault(_gist(label), label)) != label:
-            warn(f"'{other}' and '{label}' are two classes of {name}. If not, spell them alike.")
+            logger.warning(
+                f"'{other}' and '{label}' are two classes of {name}. If not, spell them alike."
+            )
             return
 
 
@@ -151,5 +155,5 @@ def _used_parts(name: str, parts: Mapping[Role, Part]) -> list[Part]:
     for role in candidates:
         if role in parts and role not in scored[:1]:
             reason = "test is scored" if role in scored else "it has no labels"
-            notice(f"The {role} split of {name} is not used, as {reason}.")
+            logger.info(f"The {role} split of {name} is not used, as {reason}.")
     return [parts["train"], *(parts[role] for role in scored[:1])]

@@ -1,23 +1,75 @@
-"""Encoders around networks whose architecture is known, so that they have an untrained twin."""
+"""Encoders around networks of a known architecture, and the baselines ``pixels`` and ``random``."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 import torch
 from pydantic import JsonValue
-from torch import nn
+from torch import Tensor, nn
+from torch.nn import functional as F
 
-from sslbench.encoders.backbones import TORCHVISION_RESNETS, BackboneSettings, build_backbone
-from sslbench.encoders.encoder import Encoder
-from sslbench.encoders.options import EncoderSettings
+from sslbench.encoders.backbones import (
+    NARROW,
+    TORCHVISION_RESNETS,
+    BackboneSettings,
+    build_backbone,
+)
+from sslbench.encoders.encoder import Encoder, EncoderSettings
 from sslbench.encoders.resnets import ResNetShape, build_resnet, departures
-from sslbench.encoders.sizes import accept_any_size
-from sslbench.reporting.schema import Model
+from sslbench.schema import Model
 
 RANDOM = "random"
 SMALL_INPUT_SIZE = 32
 """The input size of networks that are built for small images, and of ``pixels``."""
 _TIMM_POOLINGS = {"token": "cls", "avg": "average", "map": "attention"}
+PIXELS = "pixels"
+
+
+def resize(images: Tensor, size: tuple[int, ...]) -> Tensor:
+    """(N, 3, H, W) to (N, 3, *size)."""
+    if images.shape[2:] == size:
+        return images
+    resized = F.interpolate(images.float(), size, mode="bilinear", antialias=True)
+    return resized.to(images.dtype)
+
+
+@dataclass(frozen=True)
+class _Resize:
+    """A hook rather than a wrapping module, so that the tensors keep their names."""
+
+    patch: int
+    fixed_size: tuple[int, int] | None = None
+
+    def __call__(self, _: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+        (images,) = inputs
+        patches = [max(1, int(side / self.patch + 0.5)) for side in images.shape[2:]]
+        return resize(images, self.fixed_size or tuple(count * self.patch for count in patches))
+
+
+def accept_any_size(
+    network: nn.Module, patch: int, native_size: tuple[int, int] | None
+) -> dict[str, JsonValue]:
+    """Round the input's sides to ``patch``, or to ``native_size`` if the network takes no other.
+
+    Returns the ``Encoder.conditions`` that say which.
+    """
+    if native_size and not _takes(network, [side - side % patch for side in (160, 192)]):
+        network.register_forward_pre_hook(_Resize(patch, native_size))
+        return {"fixed_size": list(native_size)}
+    if patch > 1:
+        network.register_forward_pre_hook(_Resize(patch))
+        return {"patch_size": patch}
+    return {}
+
+
+@torch.no_grad()
+def _takes(network: nn.Module, size: list[int]) -> bool:
+    try:
+        network.eval()(torch.zeros(1, 3, *size))
+    except (AssertionError, RuntimeError, ValueError):
+        return False
+    return True
 
 
 def seeded_encoder(build: Callable[[], Encoder], input_size: int | None) -> Encoder:
@@ -77,3 +129,29 @@ def _accept_any_size_in_timm(network: nn.Module) -> dict[str, JsonValue]:
     embedding = getattr(network, "patch_embed", None)
     patch = embedding.feat_ratio() if embedding and hasattr(embedding, "feat_ratio") else 1
     return accept_any_size(network, patch, native_size)
+
+
+class Pixels(nn.Module):
+    """(N, 3, H, W) to (N, 3072): each image at 32 x 32."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        return resize(images, (SMALL_INPUT_SIZE, SMALL_INPUT_SIZE)).flatten(1)
+
+
+def pixels_encoder() -> Encoder:
+    model = Model(name=PIXELS, arch=PIXELS, source=PIXELS)
+    return Encoder(Pixels(), model, (0.5, 0.5, 0.5), (1.0, 1.0, 1.0), SMALL_INPUT_SIZE).seal()
+
+
+def random_encoder(backbone: BackboneSettings, input_size: int | None) -> Encoder:
+    """An untrained backbone, the same at every call."""
+    return seeded_encoder(lambda: backbone_encoder(backbone), input_size)
+
+
+def random_encoder_named(arch: str) -> Encoder:
+    """``random:ARCH``. A name that only timm has needs no ``timm:`` before it."""
+    if arch not in (*TORCHVISION_RESNETS, NARROW):
+        import timm
+
+        arch = f"timm:{arch}" if timm.is_model(arch) else arch
+    return random_encoder(BackboneSettings(arch=arch), SMALL_INPUT_SIZE if arch == NARROW else None)

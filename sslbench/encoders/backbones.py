@@ -4,8 +4,8 @@ import torch
 import torchvision
 from torch import Tensor, nn
 
-from sslbench.errors import UsageError, unknown_name
-from sslbench.settings import Settings
+from sslbench.runtime.errors import UsageError, unknown_name
+from sslbench.runtime.settings import Settings
 
 TORCHVISION_RESNETS = (
     "resnet18", "resnet34", "resnet50", "resnet101", "resnet152", "resnext50_32x4d",

@@ -13,8 +13,8 @@ import numpy as np
 from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 
-from sslbench.console import notice
-from sslbench.files import make_folder
+from sslbench.runtime.files import make_folder
+from sslbench.runtime.log import logger
 
 Features = NDArray[np.float32]
 _FLOAT = np.dtype("<f4")
@@ -39,7 +39,7 @@ def exclusive(path: Path) -> Iterator[None]:
     try:
         lock.acquire(timeout=0)
     except Timeout:
-        notice("Waiting for another evaluation, which is doing the same work.")
+        logger.info("Waiting for another evaluation, which is doing the same work.")
         lock.acquire()
     try:
         yield

@@ -1,20 +1,25 @@
-"""An image encoder, with all that is needed to feed it and to report on it."""
+"""An image encoder, with the settings that are needed to feed it and to report on it."""
 
 import hashlib
 import json
-from collections.abc import Callable
-from typing import Self
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal, Self
 
 import torch
-from pydantic import JsonValue
+from pydantic import Field, JsonValue, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from sslbench.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD
-from sslbench.errors import UsageError
-from sslbench.reporting.schema import Model
+from sslbench.data.views.fixed import IMAGENET_MEAN, IMAGENET_STD
+from sslbench.runtime.errors import UsageError
+from sslbench.runtime.settings import Probability, Settings, validate
+from sslbench.schema import Model
 
 COUNTER = "num_batches_tracked"
 """BatchNorm's count of batches. It changes no output, and some releases leave it out."""
+INPUT_KEYS = frozenset({"mean", "std", "input_size"})
+"""The settings that apply to every encoder. The others describe a network found in a file."""
+
+_Depth = Annotated[int, Field(ge=1, le=200)]
 
 
 def describe_options(network: nn.Module) -> str:
@@ -104,3 +109,37 @@ class Encoder(nn.Module):
                 total.update(f"{name} {tuple(tensor.shape)} {tensor.dtype}".encode())
                 total.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
         return total.hexdigest()
+
+
+class EncoderSettings(Settings):
+    """``--set encoder.KEY=VALUE``. A key that is set overrides the release's or the file's own."""
+
+    mean: tuple[Probability, Probability, Probability] = IMAGENET_MEAN
+    """Subtracted from RGB in [0, 1]."""
+    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = IMAGENET_STD
+    input_size: PositiveInt | None = None
+    """Run every benchmark at this side. None follows each protocol."""
+    padding: Literal["symmetric", "same"] = "symmetric"
+    """``same`` is TensorFlow's, which pads strided layers more after than before."""
+    stem_padding: Annotated[int, Field(ge=0, le=7)] | None = None
+    """Padding of the first convolution. None is half its kernel."""
+    max_pool: bool | None = None
+    """Whether a max-pool follows the stem. None: after a 7x7 stem, and not after a 3x3 one."""
+    stride_in_1x1: bool = False
+    """Caffe's style: a bottleneck strides in its first 1x1 convolution, not in its 3x3."""
+    depths: tuple[_Depth, _Depth, _Depth, _Depth] | None = None
+    """Blocks in each stage. None counts them."""
+    arch: str | None = None
+    """The architecture, as ``timm:NAME``, of a file that holds no plain ResNet."""
+
+
+def apply_input_settings(encoder: Encoder, values: Mapping[str, Any]) -> None:
+    """Set how an encoder is fed. Its network is already decided, so other keys are refused."""
+    if others := sorted(values.keys() - INPUT_KEYS):
+        raise UsageError(
+            f"encoder.{others[0]} does not apply to {encoder.model.arch}, whose layers are "
+            "already known. Drop it, or evaluate this model separately."
+        )
+    settings = validate(EncoderSettings, values, "encoder.")
+    for key in values:
+        setattr(encoder, key, getattr(settings, key))

@@ -9,17 +9,15 @@ import numpy as np
 import safetensors.torch
 from torch import Tensor
 
-from sslbench.console import notice, warn
 from sslbench.encoders.backbones import NARROW, TORCHVISION_RESNETS
-from sslbench.encoders.checkpoints import OWN_FORMAT
-from sslbench.encoders.encoder import COUNTER, Encoder
+from sslbench.encoders.checkpoints.checkpoint import OWN_FORMAT
+from sslbench.encoders.encoder import COUNTER, INPUT_KEYS, Encoder, EncoderSettings
 from sslbench.encoders.loading import load_encoder
-from sslbench.encoders.namings import BLOCK_PARTS, STAGES, TORCHVISION, Naming
-from sslbench.encoders.options import INPUT_KEYS, EncoderSettings
-from sslbench.encoders.resnets import infer_shape
-from sslbench.errors import UsageError, unknown_name
-from sslbench.files import atomic_path
-from sslbench.settings import Overrides
+from sslbench.encoders.resnets import BLOCK_PARTS, STAGES, TORCHVISION, Naming, infer_shape
+from sslbench.runtime.errors import UsageError, unknown_name
+from sslbench.runtime.files import atomic_path
+from sslbench.runtime.log import logger
+from sslbench.runtime.settings import Overrides
 
 _SUFFIXES = {"torchvision": ".safetensors", "timm": ".safetensors", "detectron2": ".pkl"}
 _DETECTRON2 = Naming(
@@ -93,7 +91,7 @@ def _write_safetensors(encoder: Encoder, path: Path, library: str | None) -> Non
         scratch.write_bytes(safetensors.torch.save(state, metadata))
     if not is_stock:
         changes = ", ".join(f"{key}={value}" for key, value in encoder.conditions.items())
-        warn(
+        logger.warning(
             f"{library} has no ready-made {name}{f' with {changes}' if changes else ''}. The file "
             f"has its layer names; sslbench.load_encoder({str(path)!r}) rebuilds the network."
         )
@@ -102,7 +100,7 @@ def _write_safetensors(encoder: Encoder, path: Path, library: str | None) -> Non
         "timm": f"timm.create_model({name!r}, num_classes=0)",
         "torchvision": f"torchvision.models.{name}(); model.fc = torch.nn.Identity()",
     }
-    notice(
+    logger.info(
         f"Load it with:\n  model = {build[library]}\n"
         f"  model.load_state_dict(safetensors.torch.load_file({str(path)!r}))\n"
         f"It takes RGB in [0, 1], normalised with mean {encoder.mean} and std {encoder.std}."
@@ -134,7 +132,7 @@ def _write_detectron2(encoder: Encoder, path: Path) -> None:
         "MODEL.RESNETS.WIDTH_PER_GROUP": shape.inner // shape.groups,
         "MODEL.RESNETS.RES2_OUT_CHANNELS": shape.width * (4 if shape.is_bottleneck else 1),
     }
-    notice("Set in Detectron2's config:" + "".join(f"\n  {k}: {v}" for k, v in config.items()))
+    logger.info("Set in Detectron2's config:" + "".join(f"\n  {k}: {v}" for k, v in config.items()))
 
 
 class _ArrayPickler(pickle.Pickler):

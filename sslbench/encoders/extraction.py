@@ -5,7 +5,7 @@ import time
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -13,24 +13,96 @@ from tempfile import mkdtemp
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
+from PIL import Image
+from torch import Tensor
 from torch.utils.data import DataLoader
 
-from sslbench import distributed
-from sslbench.console import notice, progress
-from sslbench.data.dataset import ArrayImages, Images
-from sslbench.data.loader import MOST_WORKERS
+from sslbench.data.dataset import ArrayImages, Images, Split
+from sslbench.data.views.fixed import CentreCrop, Preprocessing, strong_edit
+from sslbench.data.views.loader import MOST_WORKERS
 from sslbench.encoders.cache import FeatureFile, Features, content_key, exclusive
 from sslbench.encoders.encoder import Encoder
 from sslbench.encoders.inference import Embedder, ExtractionSettings
-from sslbench.encoders.requests import Chunk, Chunks, Request
-from sslbench.errors import UsageError
-from sslbench.locations import cache_root
-from sslbench.lockstep import first_then_others, on_all, on_first
+from sslbench.runtime import distributed
+from sslbench.runtime.distributed import on_every_rank, on_rank_zero, rank_zero_first
+from sslbench.runtime.errors import UsageError
+from sslbench.runtime.files import cache_root
+from sslbench.runtime.log import logger, progress
 
+_CENTRE = CentreCrop()
 _VERSION = 2
 """Raised whenever decoding, a view or an edit would give other pixels."""
 _TIMED_SECONDS = 0.3
 _TIMED_ONE_IN = 20
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """One feature for each image of a split.
+
+    Attributes:
+        view: by default the bicubic centre crop of 224 pixels that k-NN uses.
+        rows: only these images, in ascending order.
+        crop: first cut each image to its box in ``split.boxes``.
+        edit_seed: first turn each image into a strongly edited copy.
+    """
+
+    split: Split
+    view: Preprocessing = _CENTRE
+    rows: NDArray[np.int64] | None = None
+    crop: bool = False
+    edit_seed: int | None = None
+
+    def __post_init__(self) -> None:
+        if not len(self.indices) or (np.diff(self.indices) <= 0).any():
+            raise ValueError("A request needs at least one image, and rows in ascending order.")
+
+    @property
+    def indices(self) -> NDArray[np.int64]:
+        return np.arange(len(self.split)) if self.rows is None else self.rows
+
+    def apply(self, image: Image.Image, index: int) -> Image.Image:
+        if self.crop and self.split.boxes is not None:
+            image = image.crop(tuple(self.split.boxes[index]))
+        if self.edit_seed is not None:
+            image = strong_edit(image, f"{self.edit_seed} {index}")
+        return self.view(image)
+
+
+Chunk = list[list[Tensor]]
+"""For each request, its images in order, as uint8 (n, H, W, 3) runs of one size."""
+
+
+class Chunks(torch.utils.data.Dataset[Chunk | UsageError]):
+    """The images that requests on one split want, ``size`` at a time and each decoded once."""
+
+    def __init__(self, requests: Sequence[Request], size: int) -> None:
+        self.requests = requests
+        self.size = size
+        self.images = requests[0].split.images
+        self._wanted = np.zeros((len(self.images), len(requests)), bool)
+        for column, request in enumerate(requests):
+            self._wanted[request.indices, column] = True
+        self.indices = np.flatnonzero(self._wanted.any(1))
+
+    def __len__(self) -> int:
+        return -(-len(self.indices) // self.size)
+
+    def __getitem__(self, chunk: int) -> Chunk | UsageError:
+        views: list[list[NDArray[np.uint8]]] = [[] for _ in self.requests]
+        for index in self.indices[chunk * self.size : (chunk + 1) * self.size].tolist():
+            try:
+                image = self.images.load(index)
+            except UsageError as error:
+                return error  # Raised in a worker, its message would gain a traceback.
+            for request, seen, wants in zip(self.requests, views, self._wanted[index], strict=True):
+                if wants:
+                    seen.append(np.asarray(request.apply(image, index)))
+        return [
+            [torch.from_numpy(np.stack(list(run))) for _, run in groupby(seen, np.shape)]
+            for seen in views
+        ]
 
 
 class Extractor:
@@ -69,7 +141,7 @@ class Extractor:
         """
         requests = self._at_size(requests)
         # Each process checks the files that it reads against their hashes, so each needs them.
-        own = first_then_others(lambda: [request.split.fingerprint for request in requests])
+        own = rank_zero_first(lambda: [request.split.fingerprint for request in requests])
         if any(theirs != own for theirs in distributed.gather_objects(own)):
             raise UsageError(f"The processes see different images in {label}. Give each a copy.")
         stored: list[Request] = []
@@ -87,7 +159,7 @@ class Extractor:
 
         with ExitStack() as locks:
             todo = {}
-            for index, is_whole, done in on_first(plan):
+            for index, is_whole, done in on_rank_zero(plan):
                 request = replace(requests[index], rows=None) if is_whole else requests[index]
                 todo[index] = replace(request, rows=request.indices[done:])
             splits = [request.split for request in requests]
@@ -166,14 +238,14 @@ class Extractor:
         chunks = Chunks(requests, self._chunk_size)
         count, processes = len(chunks.indices), distributed.world_size()
         if not self.is_quiet:
-            notice(f"Extracting {self.encoder.model.name} on {label}: {count:,} images")
+            logger.info(f"Extracting {self.encoder.model.name} on {label}: {count:,} images")
         mine = range(distributed.rank(), len(chunks), processes)
         features = self._features(chunks, mine, self._workers(chunks.images, len(mine)))
         with progress() as bar:
             task = bar.add_task(label, total=count)
             for first in range(0, len(chunks), processes):
-                parts = distributed.gather_to_first(on_all(lambda: next(features, {})))
-                on_all(partial(_append, files, parts))
+                parts = distributed.gather_to_rank_zero(on_every_rank(lambda: next(features, {})))
+                on_every_rank(partial(_append, files, parts))
                 bar.update(task, completed=min(count, (first + processes) * chunks.size))
 
     def _features(self, chunks: Chunks, mine: range, workers: int) -> Iterator[dict[int, Features]]:

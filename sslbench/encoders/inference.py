@@ -10,10 +10,10 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-from sslbench.data.preprocessing import Preprocessing, normalise_pixels
+from sslbench.data.views.fixed import Preprocessing, normalise_pixels
 from sslbench.encoders.encoder import Encoder
-from sslbench.errors import RunError, UsageError
-from sslbench.settings import Settings
+from sslbench.runtime.errors import RunError, UsageError
+from sslbench.runtime.settings import Settings
 
 _CPU_PIXELS_PER_THREAD = 3 * 224**2  # A ResNet's activations then stay in the cache.
 _GPU_PIXELS = 128 * 224**2

@@ -6,12 +6,12 @@ from pathlib import Path
 import torch
 
 from sslbench.encoders.backbones import feature_width
-from sslbench.encoders.branches import groups_beside
-from sslbench.encoders.checkpoints import Checkpoint
+from sslbench.encoders.checkpoints.branches import groups_beside
+from sslbench.encoders.checkpoints.checkpoint import Checkpoint
 from sslbench.encoders.encoder import Encoder
 from sslbench.encoders.loading import is_file_source, load_encoder, open_source, read_settings
-from sslbench.errors import UsageError, some_of
-from sslbench.settings import Overrides
+from sslbench.runtime.errors import UsageError, some_of
+from sslbench.runtime.settings import Overrides
 
 Facts = dict[str, str]
 REFUSED = "refused"

@@ -1,28 +1,33 @@
-"""From a ``--weights`` value to an Encoder."""
+"""From a ``--weights`` value, or a module of the user's, to an Encoder."""
 
+import copy
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from sslbench.console import notice, warn
-from sslbench.encoders.architectures import RANDOM
-from sslbench.encoders.baselines import PIXELS, pixels_encoder, random_encoder_named
-from sslbench.encoders.branches import groups_beside
-from sslbench.encoders.checkpoints import RUN_CHECKPOINT, Checkpoint, open_checkpoint
-from sslbench.encoders.encoder import COUNTER, Encoder
-from sslbench.encoders.formats import SUFFIXES
-from sslbench.encoders.hubs import timm_encoder
-from sslbench.encoders.huggingface import huggingface_encoder
-from sslbench.encoders.modules import module_encoder
-from sslbench.encoders.options import INPUT_KEYS, EncoderSettings, apply_input_settings
-from sslbench.errors import UsageError, some_of, unknown_name
-from sslbench.files import plain_name
+from sslbench.encoders.architectures import PIXELS, RANDOM, pixels_encoder, random_encoder_named
+from sslbench.encoders.checkpoints.branches import groups_beside
+from sslbench.encoders.checkpoints.checkpoint import RUN_CHECKPOINT, Checkpoint, open_checkpoint
+from sslbench.encoders.checkpoints.formats import SUFFIXES
+from sslbench.encoders.encoder import (
+    COUNTER,
+    INPUT_KEYS,
+    Encoder,
+    EncoderSettings,
+    apply_input_settings,
+    describe_options,
+)
+from sslbench.encoders.hubs import huggingface_encoder, timm_encoder
 from sslbench.releases import RELEASES, fetch_release
-from sslbench.settings import Overrides, flatten, parse_overrides, validate
+from sslbench.runtime.errors import UsageError, some_of, unknown_name
+from sslbench.runtime.files import plain_name
+from sslbench.runtime.log import logger
+from sslbench.runtime.settings import Overrides, flatten, parse_overrides, validate
+from sslbench.schema import Model
 
 _SCHEMES = (f"{RANDOM}:", "timm:", "hf:")
 
@@ -73,7 +78,9 @@ def open_source(source: str | Path, settings: Mapping[str, Any]) -> Checkpoint:
     path = Path(source).expanduser()
     if isinstance(source, str) and source in RELEASES:
         if path.is_file() or (path / RUN_CHECKPOINT).is_file():
-            warn(f"'{source}' is the official release. For your own of that name, give ./{source}.")
+            logger.warning(
+                f"'{source}' is the official release. For your own of that name, give ./{source}."
+            )
         checkpoint = open_checkpoint(
             fetch_release(source), {**RELEASES[source].settings, **settings}
         )
@@ -104,18 +111,20 @@ def _check_views(checkpoint: Checkpoint, name: str) -> None:
     """Files with and without multi-crop can share a name, so one is easily saved as the other."""
     release, crops = RELEASES[name], checkpoint.record.get("local_views")
     if release.same_as:
-        notice(f"Here {name} means {release.same_as}. Its authors use that name for two views.")
+        logger.info(
+            f"Here {name} means {release.same_as}. Its authors use that name for two views."
+        )
     if release.published is None:
         return
     if crops is not None and bool(crops) != release.published.multicrop:
         found = f"with {crops} local crops" if crops else "without multi-crop"
         checkpoint.record["caveat"] = f"this file was trained {found}, unlike the release {name}"
-        warn(
+        logger.warning(
             f"{name} is {release.description}, but {checkpoint.label} was trained {found}. It is "
             f"compared with the published scores of that. For {name} itself, see {release.url}."
         )
     elif crops is None and release.published.has_namesake:
-        warn(f"{checkpoint.label} does not say whether it was trained with multi-crop.")
+        logger.warning(f"{checkpoint.label} does not say whether it was trained with multi-crop.")
 
 
 def _from_checkpoint(checkpoint: Checkpoint, wanted: str | None) -> Encoder:
@@ -128,7 +137,7 @@ def _from_checkpoint(checkpoint: Checkpoint, wanted: str | None) -> Encoder:
         f"{len(used)} tensors loaded",
         f"ignored: {some_of(ignored, 8) or 'nothing'}",
     ]
-    notice(f"{encoder.model.name}: {', '.join(facts)}")
+    logger.info(f"{encoder.model.name}: {', '.join(facts)}")
     if checkpoint.backbone:
         if not checkpoint.settings.keys() & {"mean", "std"}:
             _warn_of_timms_normalisation(encoder)
@@ -148,7 +157,7 @@ def _warn_of_timms_normalisation(encoder: Encoder) -> None:
     config = getattr(encoder.network, "pretrained_cfg", {})
     theirs = {key: tuple(config[key]) for key in ("mean", "std") if key in config}
     if any(getattr(encoder, key) != value for key, value in theirs.items()):
-        warn(
+        logger.warning(
             f"{encoder.model.name} runs with ImageNet's mean and std. If these are timm's own "
             f"weights, it needs {_flags(theirs)}."
         )
@@ -164,15 +173,17 @@ def _warn_of_assumptions(encoder: Encoder, has_counters: bool) -> None:
         )
         if release.file_name == encoder.model.source and not is_applied:
             flags = _flags(release.settings)
-            return warn(f"If {name} is the release '{release.description}', it needs {flags}.")
+            return logger.warning(
+                f"If {name} is the release '{release.description}', it needs {flags}."
+            )
     if "small_stem" in encoder.conditions:
-        warn(
+        logger.warning(
             f"{name} has a 3x3 stem, so it runs at {encoder.input_size} pixels, with padding 1, "
             "no max-pool and ImageNet's mean and std. solo-learn's need --set "
             "encoder.stem_padding=2 and their dataset's encoder.mean and encoder.std."
         )
     elif not has_counters:
-        warn(
+        logger.warning(
             f"{name} has no BatchNorm counters, like ports from TensorFlow or JAX. If it is "
             "byol-convert's, it needs --set encoder.padding=same."
         )
@@ -200,7 +211,7 @@ def _from_name(source: str, branch: str | None, settings: dict[str, Any]) -> Enc
         elif Path(name).is_dir():
             source = f"hf:{Path(name).resolve().name}"
         arch = str(encoder.model.arch).removeprefix(f"{scheme}:")
-        notice(f"{source}: {arch}, {encoder.model.pooling} pooling")
+        logger.info(f"{source}: {arch}, {encoder.model.pooling} pooling")
     encoder.model.name, encoder.model.source = plain_name(source), source
     return encoder
 
@@ -208,3 +219,55 @@ def _from_name(source: str, branch: str | None, settings: dict[str, Any]) -> Enc
 def _refuse_branch(branch: str | None, what: str) -> None:
     if branch is not None:
         raise UsageError(f"{what} has no branches. Drop --branch, or evaluate it separately.")
+
+
+class _OwnModule(nn.Module):
+    """A user's module, held to giving one vector for each image."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, images: Tensor) -> Tensor:
+        output = self.module(images)
+        if isinstance(output, Tensor) and output.ndim > 1 and output.shape[2:].numel() == 1:
+            return output.flatten(1)
+        found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
+        raise UsageError(f"The module must return features (N, D), but gave {found}. Pool them.")
+
+
+def module_encoder(module: nn.Module, settings: Mapping[str, Any]) -> Encoder:
+    """A copy, so that the caller's module keeps its mode and device."""
+    if isinstance(module, Encoder):
+        encoder: Encoder = _copy(module)
+        is_known = not module.has_changed()
+    else:
+        name = type(module).__name__
+        encoder = Encoder(_OwnModule(_copy(module)), Model(name=name, arch=name))
+        is_known = False
+    apply_input_settings(encoder, settings)
+    if is_known:
+        return encoder.cpu().seal() if settings and encoder.model.sha256 else encoder.cpu().eval()
+    # No hash can cover all the code that a module runs, so its features are never cached.
+    # The name keeps the scores of two sets of weights, or of options, in two files.
+    encoder.definition += describe_options(encoder.network)
+    encoder.model.sha256 = encoder.model.release = None
+    encoder.model.name += f"-{encoder.digest()[:8]}"
+    encoder.model.source = encoder.model.name  # Still tells them apart under one --name.
+    return encoder.cpu().eval()
+
+
+def _copy(module: Any) -> Any:
+    # Tensors that were computed, as by weight_norm, refuse to be deep-copied.
+    computed = {
+        id(value): value.detach().clone()
+        for layer in module.modules()
+        for value in vars(layer).values()
+        if isinstance(value, Tensor) and not value.is_leaf
+    }
+    try:
+        return copy.deepcopy(module, computed)
+    except (TypeError, RuntimeError) as error:
+        raise UsageError(
+            f"The module cannot be copied ({error}). Remove what blocks it."
+        ) from error

@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 from pydantic import AfterValidator, Field, JsonValue, PositiveInt
 
 from sslbench.data.dataset import Dataset, Split
-from sslbench.data.imagenet import LISTS
+from sslbench.data.readers.imagenet import LISTS
 from sslbench.encoders.encoder import Encoder
-from sslbench.encoders.requests import Request
-from sslbench.errors import UsageError
+from sslbench.encoders.extraction import Request
 from sslbench.evaluation.uncertainty import Resampler
-from sslbench.reporting.schema import Metric
-from sslbench.settings import Settings
+from sslbench.runtime.errors import UsageError
+from sslbench.runtime.settings import Settings
+from sslbench.schema import Metric
 
 Arrays = Mapping[str, NDArray[Any]]
 """Features, labels and annotations, named as in a ``--features`` file."""

@@ -16,11 +16,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sslbench.console import notice
-from sslbench.errors import UsageError
 from sslbench.evaluation.benchmark import Arrays, Benchmark, NotApplicable
-from sslbench.files import atomic_path
-from sslbench.reporting.schema import Model
+from sslbench.runtime.errors import UsageError
+from sslbench.runtime.files import atomic_path
+from sslbench.runtime.log import logger
+from sslbench.schema import Model
 
 FEATURES = "features"
 """How the name of every array of features ends, and the dataset's name in such a result."""
@@ -166,7 +166,7 @@ def save_features(path: Path, by_benchmark: Mapping[str, Arrays]) -> None:
                 stored[f"{benchmark}.{name}"] = array
     with atomic_path(path) as scratch, scratch.open("wb") as file:
         np.savez(file, **stored)  # type: ignore[arg-type]
-    notice(f"Wrote {path}")
+    logger.info(f"Wrote {path}")
 
 
 def _are_equal(a: NDArray[Any], b: NDArray[Any]) -> bool:

@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from sslbench.clustering.ties import are_collapsed
-from sslbench.console import notice, warn
+from sslbench.algorithms.ties import are_collapsed
 from sslbench.data.dataset import Dataset
 from sslbench.data.sources import EMBEDDED, DatasetAbsent, dataset_name, is_present, open_dataset
 from sslbench.encoders.cache import content_key
-from sslbench.encoders.requests import Request
-from sslbench.errors import RunError, UsageError, some_of
+from sslbench.encoders.extraction import Request
 from sslbench.evaluation.benchmark import Arrays, Benchmark, NotApplicable, Outcome
 from sslbench.evaluation.suites import Entry
-from sslbench.locations import data_root
-from sslbench.lockstep import describe, first_then_others
-from sslbench.reporting.schema import Score
+from sslbench.runtime.distributed import describe, rank_zero_first
+from sslbench.runtime.errors import RunError, UsageError, some_of
+from sslbench.runtime.files import data_root
+from sslbench.runtime.log import logger
+from sslbench.schema import Score
 
 _SINGLE_RUN = "With one fit or draw, intervals and tests leave out the variation between them."
 
@@ -31,7 +31,7 @@ class Job:
 
     Attributes:
         dataset: None with ``--features``, and where it could not be opened.
-        obstacle: what keeps the job from running.
+        error: what keeps the job from running.
     """
 
     name: str
@@ -40,7 +40,7 @@ class Job:
     dataset: Dataset | None = None
     requests: dict[str, Request] = field(default_factory=dict)
     annotations: Arrays = field(default_factory=dict)
-    obstacle: Exception | None = None
+    error: Exception | None = None
 
     @cached_property
     def fingerprint(self) -> str:
@@ -155,12 +155,12 @@ def plan_jobs(
         fetches = download and not dry_run
         opening = partial(open_dataset, source, download=fetches, skip_corrupt=skip_corrupt)
         try:
-            dataset = first_then_others(opening)
+            dataset = rank_zero_first(opening)
         except Exception as error:
             name = dataset_name(source)
             if name is None or (len(wanted) == 1 and not (download and dry_run)):
                 raise
-            groups.append([Job(e.name, e.build(), name, obstacle=error) for e in wanted[source]])
+            groups.append([Job(e.name, e.build(), name, error=error) for e in wanted[source]])
         else:
             groups.append([_job(entry, dataset) for entry in wanted[source]])
     return groups
@@ -176,14 +176,14 @@ def _wanted(
         for name in entry.datasets:
             wanted.setdefault(name, []).append(entry)
     if not (wanted and (download or any(is_present(str(name)) for name in wanted))):
-        notice(
+        logger.info(
             f"No dataset of this suite is under {data_root()}, so {EMBEDDED} is used. Give your "
             "own with --data, or see `sslbench data` for how to get the real ones."
         )
         return {EMBEDDED: list(entries)}
     if homeless := [entry for entry in entries if not entry.datasets]:
         names = ", ".join(entry.name for entry in homeless)
-        warn(f"With no --data and no datasets of its own, {names} runs on {EMBEDDED}.")
+        logger.warning(f"With no --data and no datasets of its own, {names} runs on {EMBEDDED}.")
         wanted[EMBEDDED] = homeless
     return wanted
 
@@ -194,14 +194,14 @@ def _job(entry: Entry, dataset: Dataset) -> Job:
         job.requests = job.benchmark.requests(dataset)
         job.annotations = job.benchmark.annotations(dataset)
     except NotApplicable as error:
-        job.obstacle = error
+        job.error = error
     return job
 
 
 def require_work(jobs: Sequence[Job]) -> None:
-    """Refuse a run in which every job has an obstacle."""
-    if all(job.obstacle for job in jobs):
-        raise nothing_scored([job.unfinished(job.obstacle) for job in jobs if job.obstacle])
+    """Refuse a run in which every job has an error."""
+    if all(job.error for job in jobs):
+        raise nothing_scored([job.unfinished(job.error) for job in jobs if job.error])
 
 
 def nothing_scored(scores: Sequence[Score]) -> UsageError:

@@ -7,15 +7,13 @@ from typing import Any
 
 from torch import nn
 
-from sslbench.console import notice, warn
-from sslbench.encoders.architectures import RANDOM
-from sslbench.encoders.baselines import PIXELS
+from sslbench.encoders.architectures import PIXELS, RANDOM
 from sslbench.encoders.encoder import Encoder
 from sslbench.encoders.loading import is_file_source, load_encoder
-from sslbench.errors import UsageError
-from sslbench.files import make_folder
-from sslbench.reporting.schema import Model
-from sslbench.reporting.store import check_same_model
+from sslbench.runtime.errors import UsageError
+from sslbench.runtime.files import make_folder
+from sslbench.runtime.log import logger
+from sslbench.schema import Model, check_same_model
 
 Weights = str | Path | nn.Module
 _LONGEST_NAME = 200
@@ -29,7 +27,7 @@ def load_encoders(
     if branch is not None and not any(in_file):
         raise UsageError("--branch chooses within a checkpoint, and none was given. Drop it.")
     if settings and all(source == PIXELS for source in sources):
-        warn(f"The settings of encoder have no effect on {PIXELS}.")
+        logger.warning(f"The settings of encoder have no effect on {PIXELS}.")
     return [
         None
         if source == RANDOM
@@ -45,7 +43,7 @@ def with_random(loaded: Sequence[Encoder | None], alone: Callable[[], Encoder]) 
     def random() -> Encoder:
         encoder = networks[0].untrained() if networks else alone()
         encoder.model.name = encoder.model.source = RANDOM
-        notice(f"{RANDOM}: an untrained {encoder.model.arch}")
+        logger.info(f"{RANDOM}: an untrained {encoder.model.arch}")
         return encoder
 
     return [random() if encoder is None else encoder for encoder in loaded]

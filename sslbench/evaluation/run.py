@@ -9,15 +9,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from sslbench import distributed
-from sslbench.console import is_first_process, notice, printable
-from sslbench.encoders.baselines import random_encoder
-from sslbench.encoders.encoder import Encoder
+from sslbench.encoders.architectures import random_encoder
+from sslbench.encoders.encoder import INPUT_KEYS, Encoder
 from sslbench.encoders.extraction import Extractor
 from sslbench.encoders.inference import ExtractionSettings
 from sslbench.encoders.loading import load_encoder, read_settings
-from sslbench.encoders.options import INPUT_KEYS
-from sslbench.errors import RunError, UsageError
 from sslbench.evaluation.benchmark import Arrays, ImageBenchmark, NotApplicable
 from sslbench.evaluation.feature_files import FEATURES, FeaturesFile
 from sslbench.evaluation.jobs import (
@@ -28,7 +24,6 @@ from sslbench.evaluation.jobs import (
     require_paths,
     require_work,
 )
-from sslbench.evaluation.ledger import Ledger, describe_environment
 from sslbench.evaluation.models import (
     Weights,
     check_names,
@@ -38,15 +33,18 @@ from sslbench.evaluation.models import (
     result_paths,
     with_random,
 )
-from sslbench.evaluation.preview import describe_jobs, describe_work
-from sslbench.evaluation.runner import Runner, score_arrays
+from sslbench.evaluation.results import ResultWriter, describe_environment
+from sslbench.evaluation.runner import Runner, describe_jobs, describe_work, score_arrays
 from sslbench.evaluation.suites import Entry, resolve_suite
-from sslbench.files import make_folder
-from sslbench.lockstep import first_then_others, on_first
-from sslbench.reporting.schema import Model
-from sslbench.settings import Overrides, parse_overrides, validate
+from sslbench.runtime import distributed
+from sslbench.runtime.distributed import on_rank_zero, rank_zero_first
+from sslbench.runtime.errors import RunError, UsageError
+from sslbench.runtime.files import make_folder
+from sslbench.runtime.log import is_rank_zero, logger, printable
+from sslbench.runtime.settings import Overrides, parse_overrides, validate
+from sslbench.schema import Model
 
-_OpenLedgers = Callable[[Sequence[Model]], list[Ledger]]
+_OpenWriters = Callable[[Sequence[Model]], list[ResultWriter]]
 
 
 def evaluate(
@@ -95,11 +93,13 @@ def evaluate(
     entries = resolve_suite(suite, overrides)
     chosen = distributed.start(device)
 
-    def open_ledgers(models: Sequence[Model]) -> list[Ledger]:
+    def open_writers(models: Sequence[Model]) -> list[ResultWriter]:
         for model, given in zip(models, names, strict=False):
             model.name = given
         paths, environment = result_paths(models, out, dry_run), describe_environment(chosen)
-        return [Ledger(*pair, environment, verbose) for pair in zip(models, paths, strict=True)]
+        return [
+            ResultWriter(*pair, environment, verbose) for pair in zip(models, paths, strict=True)
+        ]
 
     if files:
         for_images = {
@@ -112,13 +112,13 @@ def evaluate(
         }
         if flag := next((flag for flag, value in for_images.items() if value), None):
             raise UsageError(f"{flag} has no meaning with --features. Drop it, or give --weights.")
-        return _score_files(files, entries, chosen, open_ledgers, dry_run)
+        return _score_files(files, entries, chosen, open_writers, dry_run)
 
     settings = read_settings(overrides.get("encoder"))
     extraction = validate(ExtractionSettings, overrides.get("extraction", {}), "extraction.")
     datasets = _listed(data)
     require_paths(datasets)
-    loaded = first_then_others(partial(load_encoders, sources, branch, settings))
+    loaded = rank_zero_first(partial(load_encoders, sources, branch, settings))
     groups = plan_jobs(
         entries, datasets, download=download, skip_corrupt=skip_corrupt, dry_run=dry_run
     )
@@ -127,37 +127,37 @@ def evaluate(
         _say(
             ["With --download, absent datasets are fetched first. No time is known for them."], True
         )
-        if all(job.obstacle for jobs in groups for job in jobs):
+        if all(job.error for jobs in groups for job in jobs):
             return []
     require_work([job for jobs in groups for job in jobs])
     encoders = with_random(loaded, partial(_default_random, groups, chosen, settings))
-    ledgers = open_ledgers([recorded_model(encoder) for encoder in encoders])
-    for encoder, ledger in zip(encoders, ledgers, strict=True):
-        runner = Runner(Extractor(encoder, chosen, extraction), ledger, len(groups) == 1)
+    writers = open_writers([recorded_model(encoder) for encoder in encoders])
+    for encoder, writer in zip(encoders, writers, strict=True):
+        runner = Runner(Extractor(encoder, chosen, extraction), writer, len(groups) == 1)
         lines = describe_work(runner, groups, bool(save_features), is_strict=dry_run)
-        on_first(partial(_say, lines, dry_run))
+        on_rank_zero(partial(_say, lines, dry_run))
     if dry_run:
-        return [ledger.path for ledger in ledgers]
-    saved = _features_paths(save_features, ledgers, groups)
-    runs = list(zip(encoders, ledgers, saved, strict=True))
+        return [writer.path for writer in writers]
+    saved = _features_paths(save_features, writers, groups)
+    runs = list(zip(encoders, writers, saved, strict=True))
     # What trains on images takes hours, so every quick score is recorded first.
     for trains in (False, True):
-        for encoder, ledger, paths in runs:
-            runner = Runner(Extractor(encoder, chosen, extraction), ledger, len(groups) == 1)
+        for encoder, writer, paths in runs:
+            runner = Runner(Extractor(encoder, chosen, extraction), writer, len(groups) == 1)
             for jobs, path in zip(groups, paths, strict=True):
                 runner.run(
                     [j for j in jobs if isinstance(j.benchmark, ImageBenchmark) == trains], path
                 )
-    for ledger in ledgers:
-        ledger.add_means()
-    return _conclude(ledgers)
+    for writer in writers:
+        writer.add_means()
+    return _conclude(writers)
 
 
 def _say(lines: Iterable[str], is_result: bool) -> None:
     for line in lines:
         if not is_result:
-            notice(line)
-        elif is_first_process():
+            logger.info(line)
+        elif is_rank_zero():
             print(printable(line), flush=True)
 
 
@@ -171,7 +171,7 @@ def _default_random(
     groups: Sequence[Sequence[Job]], device: torch.device, settings: Mapping[str, Any]
 ) -> Encoder:
     """The network that ``train`` would start from on the first dataset."""
-    from sslbench.training.recipes import default_encoder_shape
+    from sslbench.training.config import default_encoder_shape
 
     dataset = next(job.dataset for jobs in groups for job in jobs if job.dataset)
     encoder = random_encoder(*default_encoder_shape(dataset, device))
@@ -179,19 +179,19 @@ def _default_random(
 
 
 def _features_paths(
-    place: str | Path | None, ledgers: Sequence[Ledger], groups: Sequence[Sequence[Job]]
+    place: str | Path | None, writers: Sequence[ResultWriter], groups: Sequence[Sequence[Job]]
 ) -> list[list[Path | None]]:
     """For each model and dataset, where its features are saved."""
-    names = [None if all(job.obstacle for job in jobs) else jobs[0].dataset_name for jobs in groups]
+    names = [None if all(job.error for job in jobs) else jobs[0].dataset_name for jobs in groups]
     if not place:
-        return [[None] * len(groups)] * len(ledgers)
+        return [[None] * len(groups)] * len(writers)
     place = Path(place).expanduser()
     is_file = place.suffix.lower() == ".npz" and not place.is_dir()
 
     def path(model: Model, dataset: str) -> Path:
         return place if is_file else place / file_stem(dataset) / f"{file_stem(model.name)}.npz"
 
-    paths = [[path(ledger.model, name) if name else None for name in names] for ledger in ledgers]
+    paths = [[path(writer.model, name) if name else None for name in names] for writer in writers]
     used = [path for row in paths for path in row if path]
     if len(frozenset(used)) < len(used):
         fix = "Give --save-features a folder." if is_file else "Rename one of the datasets."
@@ -204,33 +204,33 @@ def _score_files(
     paths: Sequence[str | Path],
     entries: Sequence[Entry],
     device: torch.device,
-    open_ledgers: _OpenLedgers,
+    open_writers: _OpenWriters,
     dry_run: bool,
 ) -> list[Path]:
     files = [FeaturesFile(path) for path in paths]
     work = [dict(_file_job(file, entry) for entry in entries) for file in files]
     for jobs in work:
         require_work(list(jobs))
-    ledgers = open_ledgers([file.model for file in files])
-    for ledger, jobs in zip(ledgers, work, strict=True):
+    writers = open_writers([file.model for file in files])
+    for writer, jobs in zip(writers, work, strict=True):
         lines = describe_jobs([list(jobs)], with_skipped=dry_run)
-        _say((f"{ledger.model.name}: {line}" for line in lines), dry_run)
+        _say((f"{writer.model.name}: {line}" for line in lines), dry_run)
     if dry_run:
-        return [ledger.path for ledger in ledgers]
-    for file, ledger, jobs in zip(files, ledgers, work, strict=True):
+        return [writer.path for writer in writers]
+    for file, writer, jobs in zip(files, writers, work, strict=True):
         for job, arrays in jobs.items():
             try:
-                if job.obstacle:
-                    raise job.obstacle
-                score = on_first(partial(score_arrays, job, arrays, device, {}))
+                if job.error:
+                    raise job.error
+                score = on_rank_zero(partial(score_arrays, job, arrays, device, {}))
                 file.require_unchanged()
             except Exception as error:
                 if isinstance(error, UsageError) and not is_skip(error):
                     raise
-                ledger.add_unfinished(job, error)
+                writer.add_unfinished(job, error)
             else:
-                ledger.add(score)
-    return _conclude(ledgers)
+                writer.add(score)
+    return _conclude(writers)
 
 
 def _file_job(file: FeaturesFile, entry: Entry) -> tuple[Job, Arrays]:
@@ -238,7 +238,7 @@ def _file_job(file: FeaturesFile, entry: Entry) -> tuple[Job, Arrays]:
     try:
         arrays = file.arrays_for(entry.name, job.benchmark)
     except NotApplicable as error:
-        job.obstacle = error
+        job.error = error
         return job, {}
     # Of the features only their number enters the fingerprint, so that models can be paired.
     job.annotations = {
@@ -248,16 +248,16 @@ def _file_job(file: FeaturesFile, entry: Entry) -> tuple[Job, Arrays]:
     return job, arrays
 
 
-def _conclude(ledgers: Sequence[Ledger]) -> list[Path]:
-    scores = [score for ledger in ledgers for score in ledger.scores]
+def _conclude(writers: Sequence[ResultWriter]) -> list[Path]:
+    scores = [score for writer in writers for score in writer.scores]
     if all(score.status == "skipped" for score in scores):
         raise nothing_scored(scores)
-    for ledger in ledgers:
-        notice(f"Wrote {ledger.path}")
+    for writer in writers:
+        logger.info(f"Wrote {writer.path}")
     if failed := [score for score in scores if score.status == "failed"]:
         listed = ", ".join(dict.fromkeys(f"{s.benchmark} on {s.dataset}" for s in failed))
         raise RunError(
             f"{len(failed)} of {len(scores)} scores failed: {listed}. The first cause: "
             f"{failed[0].reason}"
-        ) from next(error for ledger in ledgers for error in ledger.errors)
-    return [ledger.path for ledger in ledgers]
+        ) from next(error for writer in writers for error in writer.errors)
+    return [writer.path for writer in writers]

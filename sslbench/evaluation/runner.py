@@ -1,10 +1,10 @@
-"""Running one encoder through the jobs of each dataset."""
+"""Running one encoder through the jobs of each dataset, and telling first how long that takes."""
 
 import copy
 import shutil
 import uuid
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
@@ -13,24 +13,28 @@ from typing import Any
 
 import torch
 
-from sslbench.clustering.kmeans import sample_rows
-from sslbench.code_hash import code_hash
+from sslbench.algorithms.kmeans import sample_rows
+from sslbench.data.sources import EMBEDDED
+from sslbench.data.views.fixed import describe_input
 from sslbench.encoders.cache import content_key, exclusive
-from sslbench.encoders.extraction import Extractor
+from sslbench.encoders.extraction import Extractor, Request
 from sslbench.encoders.inference import exact_float32
-from sslbench.encoders.requests import Request
-from sslbench.errors import UsageError
 from sslbench.evaluation.benchmark import Arrays, Context, ImageBenchmark
 from sslbench.evaluation.feature_files import save_features
 from sslbench.evaluation.jobs import Job, is_skip
-from sslbench.evaluation.ledger import Ledger
+from sslbench.evaluation.results import ResultWriter
 from sslbench.evaluation.uncertainty import Resampler
-from sslbench.files import make_folder, write_text
-from sslbench.locations import cache_root
-from sslbench.lockstep import first_then_others, on_all, on_first
-from sslbench.reporting.schema import Score
+from sslbench.runtime import distributed
+from sslbench.runtime.code_hash import code_hash
+from sslbench.runtime.devices import device_name
+from sslbench.runtime.distributed import describe, on_every_rank, on_rank_zero, rank_zero_first
+from sslbench.runtime.errors import UsageError
+from sslbench.runtime.files import cache_root, make_folder, write_text
+from sslbench.runtime.log import duration
+from sslbench.schema import Score
 
 _SAMPLE = 64
+_WORTH_A_SHORTCUT = 30  # Seconds.
 
 
 def score_arrays(
@@ -48,17 +52,17 @@ class Runner:
         only_dataset: there is no other dataset to go on with, so a fault in it ends the run.
     """
 
-    def __init__(self, extractor: Extractor, ledger: Ledger, only_dataset: bool) -> None:
+    def __init__(self, extractor: Extractor, writer: ResultWriter, only_dataset: bool) -> None:
         self.extractor = extractor
-        self.ledger = ledger
+        self.writer = writer
         self._only_dataset = only_dataset
 
     def run(self, jobs: Sequence[Job], features_file: Path | None = None) -> None:
         """Do jobs of one dataset, with one pass over its images for all that score features."""
-        ready = [job for job in jobs if job.obstacle is None]
+        ready = [job for job in jobs if job.error is None]
         try:
-            first_then_others(lambda: [job.fingerprint for job in ready])
-            known = on_first(lambda: [self._recall(job) for job in ready])
+            rank_zero_first(lambda: [job.fingerprint for job in ready])
+            known = on_rank_zero(lambda: [self._cached_score(job) for job in ready])
             scores = dict(zip(ready, known, strict=True))
             arrays = self._extract(
                 [
@@ -70,27 +74,27 @@ class Runner:
             )
         except Exception as error:
             for job in jobs:
-                self._record_obstacle(job, job.obstacle or error)
+                self._record_error(job, job.error or error)
             return
         if features_file and arrays:
             by_name = {job.name: found for job, found in arrays.items()}
-            on_first(partial(save_features, features_file, by_name))
+            on_rank_zero(partial(save_features, features_file, by_name))
         for job in jobs:
-            if job.obstacle:
-                self.ledger.add_unfinished(job, job.obstacle)
+            if job.error:
+                self.writer.add_unfinished(job, job.error)
                 continue
             try:
                 score = scores[job] or self._compute(job, arrays.get(job, {}))
             except Exception as error:
-                self._record_obstacle(job, error)
+                self._record_error(job, error)
             else:
-                self.ledger.add(score)
+                self.writer.add(score)
 
-    def _record_obstacle(self, job: Job, error: Exception) -> None:
+    def _record_error(self, job: Job, error: Exception) -> None:
         is_own = job.dataset is not None and not job.dataset.is_named
         if isinstance(error, UsageError) and not is_skip(error) and (is_own or self._only_dataset):
             raise error
-        self.ledger.add_unfinished(job, error)
+        self.writer.add_unfinished(job, error)
 
     def _extract(self, jobs: Sequence[Job]) -> dict[Job, Arrays]:
         """What each job scores. Only the first process gets the features."""
@@ -109,29 +113,33 @@ class Runner:
         if isinstance(job.benchmark, ImageBenchmark):
             return self._train(job, job.benchmark)
         device, conditions = self.extractor.device, self.extractor.conditions
-        return on_first(lambda: self._remember(job, score_arrays(job, arrays, device, conditions)))
+        return on_rank_zero(
+            lambda: self._cache_score(job, score_arrays(job, arrays, device, conditions))
+        )
 
     def _train(self, job: Job, benchmark: ImageBenchmark) -> Score:
         assert job.dataset is not None
         dataset, extractor = job.dataset, self.extractor
         context = Context(extractor.device, Resampler(job.fingerprint), dataset)
         conditions = {k: v for k, v in extractor.conditions.items() if k != "precision"}
-        key = self._key(job) or on_first(lambda: uuid.uuid4().hex)
+        key = self._key(job) or on_rank_zero(lambda: uuid.uuid4().hex)
         folder = cache_root() / "training" / key
 
         def claim() -> Score | None:
             lock.enter_context(exclusive(folder))
-            return self._recall(job) or make_folder(folder)  # type: ignore[func-returns-value]
+            return self._cached_score(job) or make_folder(folder)  # type: ignore[func-returns-value]
 
         with ExitStack() as lock:
-            if done_meanwhile := on_first(claim):
+            if done_meanwhile := on_rank_zero(claim):
                 return done_meanwhile
             if extractor.key is None:  # Nothing could resume from it.
                 lock.callback(shutil.rmtree, folder, ignore_errors=True)
             encoder = copy.deepcopy(extractor.encoder).cpu()
-            outcome = on_all(lambda: benchmark.run(encoder, dataset, context, folder))
+            outcome = on_every_rank(lambda: benchmark.run(encoder, dataset, context, folder))
             sample = self._sample(job)
-            score = on_first(lambda: self._remember(job, job.finished(outcome, conditions, sample)))
+            score = on_rank_zero(
+                lambda: self._cache_score(job, job.finished(outcome, conditions, sample))
+            )
             shutil.rmtree(folder, ignore_errors=True)
         return score
 
@@ -146,8 +154,8 @@ class Runner:
 
     def work_left(self, jobs: Sequence[Job], saves_features: bool) -> tuple[int, float, list[str]]:
         """Images for the encoder, one process's seconds for them, and benchmarks that won't say."""
-        ready = [job for job in jobs if job.obstacle is None]
-        left = [job for job in ready if not self._recall(job)]
+        ready = [job for job in jobs if job.error is None]
+        left = [job for job in ready if not self._cached_score(job)]
         loads, unknown = [], []
         for job in left:
             if isinstance(job.benchmark, ImageBenchmark):
@@ -182,21 +190,69 @@ class Runner:
         settings = job.benchmark.config.model_dump(mode="json")
         return content_key(self.extractor.key, self.extractor.device.type, code, data, settings)
 
-    def _memo(self, job: Job) -> Path | None:
+    def _cache_file(self, job: Job) -> Path | None:
         """Where the score is kept. A third party's may rest on code that no key covers."""
         is_built_in = type(job.benchmark).__module__.startswith("sslbench.benchmarks.")
         if (is_built_in or isinstance(job.benchmark, ImageBenchmark)) and (key := self._key(job)):
             return cache_root() / "scores" / f"{key}.json"
         return None
 
-    def _recall(self, job: Job) -> Score | None:
-        if memo := self._memo(job):
+    def _cached_score(self, job: Job) -> Score | None:
+        if file := self._cache_file(job):
             with suppress(OSError, ValueError):
-                return Score.model_validate_json(memo.read_bytes())
+                return Score.model_validate_json(file.read_bytes())
         return None
 
-    def _remember(self, job: Job, score: Score) -> Score:
-        if memo := self._memo(job):
+    def _cache_score(self, job: Job, score: Score) -> Score:
+        if file := self._cache_file(job):
             with suppress(OSError, UsageError):  # It only saves time.
-                write_text(memo, score.model_dump_json())
+                write_text(file, score.model_dump_json())
         return score
+
+
+def describe_jobs(groups: Sequence[Sequence[Job]], with_skipped: bool) -> Iterator[str]:
+    """A line for each dataset, which needs no image to be read."""
+    for jobs in groups:
+        ready = [job for job in jobs if job.error is None]
+        if ready:
+            facts = []
+            if dataset := ready[0].dataset:
+                facts = [f"{len(split):,} {name}" for name, split in dataset.splits.items()]
+                if exif := next(iter(dataset.splits.values())).images.exif:
+                    facts.append(f"EXIF rotation {exif}")
+            data = ready[0].dataset_name + (f" ({', '.join(facts)})" if facts else "")
+            yield f"To run on {data}: {', '.join(job.name for job in ready)}"
+        for job in jobs if with_skipped else ():
+            if job.error:
+                yield f"Cannot run {job.name} on {job.dataset_name}: {describe(job.error)}"
+
+
+def describe_work(
+    runner: Runner, groups: Sequence[Sequence[Job]], saves_features: bool, is_strict: bool
+) -> Iterator[str]:
+    """How one model is fed, and its time. Unless ``is_strict``, faults are left for the run."""
+    encoder, device = runner.extractor.encoder, device_name(runner.extractor.device)
+    name = runner.writer.model.name
+    size = f"{encoder.input_size} pixels" if encoder.input_size else "each protocol's size"
+    yield f"{name} runs at {size}. {describe_input(encoder.mean, encoder.std)}"
+    try:
+        loads = [runner.work_left(jobs, saves_features) for jobs in groups]
+    except Exception:
+        if is_strict:
+            raise
+        return
+    images = sum(load[0] for load in loads)
+    seconds = sum(load[1] for load in loads) / distributed.world_size()
+    unknown = dict.fromkeys(name for load in loads for name in load[2])
+    rest = " and ".join([*unknown, "scoring"])
+    if not images:
+        yield f"{name} has no features left to extract."
+        return
+    time = f"about {duration(seconds)} on {device}, plus {rest}"
+    yield f"{name} has {images:,} images to encode: {time}."
+    on_digits = any(job.dataset_name == EMBEDDED for jobs in groups for job in jobs)
+    if on_digits and encoder.input_size is None and seconds > _WORTH_A_SHORTCUT:
+        yield (
+            "That enlarges 8-pixel digits to the size of photos, so the scores say little. For a "
+            "quick trial, add --set encoder.input_size=32. For real scores, give --data."
+        )

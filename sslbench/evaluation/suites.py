@@ -9,15 +9,22 @@ from typing import Any
 import yaml
 from pydantic.alias_generators import to_snake
 
-from sslbench import plugins
-from sslbench.code_hash import code_hash
-from sslbench.console import warn
 from sslbench.data.dataset import Dataset
+from sslbench.encoders.encoder import EncoderSettings
 from sslbench.encoders.inference import ExtractionSettings
-from sslbench.encoders.options import EncoderSettings
-from sslbench.errors import UsageError, unknown_name
 from sslbench.evaluation.benchmark import Benchmark, ImageBenchmark
-from sslbench.settings import Settings, flatten, merge, setting_keys, unknown_setting, validate
+from sslbench.runtime import plugins
+from sslbench.runtime.code_hash import code_hash
+from sslbench.runtime.errors import UsageError, unknown_name
+from sslbench.runtime.log import logger
+from sslbench.runtime.settings import (
+    Settings,
+    flatten,
+    merge,
+    setting_keys,
+    unknown_setting,
+    validate,
+)
 
 _OTHER_GROUPS: dict[str, type[Settings]] = {
     "encoder": EncoderSettings,
@@ -94,7 +101,9 @@ def _check_groups(overrides: Mapping[str, Any], entries: Mapping[str, Entry]) ->
             continue
         if isinstance(values, Mapping) and group in plugins.registered("benchmark"):
             Entry(group, plugins.load("benchmark", group, Benchmark), values).build()
-            warn(f"The settings of {group} have no effect, since --suite does not include it.")
+            logger.warning(
+                f"The settings of {group} have no effect, since --suite does not include it."
+            )
             continue
         kinds = _OTHER_GROUPS | {name: entry.kind.Config for name, entry in entries.items()}
         known = [key for name, kind in kinds.items() for key in setting_keys(kind, f"{name}.")]

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from scipy.special import stdtrit
 
 from sslbench.encoders.cache import content_key
-from sslbench.reporting.schema import RESAMPLES, Metric
+from sslbench.schema import RESAMPLES, Metric
 
 _Z = NormalDist().inv_cdf(0.975)
 _DECIMALS = 3

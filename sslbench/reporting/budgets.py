@@ -4,8 +4,8 @@ from collections import defaultdict
 from statistics import fmean
 
 from sslbench.reporting.protocols import majority
-from sslbench.reporting.schema import Budget, Model
 from sslbench.reporting.table import Row
+from sslbench.schema import Budget, Model
 
 # Batches of different sizes leave different numbers of images out of an epoch.
 _EQUAL_WITHIN = 1.05

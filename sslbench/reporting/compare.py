@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 
-from sslbench.console import notice
-from sslbench.errors import UsageError, unknown_name
-from sslbench.files import write_text
 from sslbench.reporting.comparison import build_table
 from sslbench.reporting.formats import FORMATS, SUFFIXES
 from sslbench.reporting.inputs import Files, find_files
 from sslbench.reporting.latex import to_latex
 from sslbench.reporting.markdown import to_markdown
 from sslbench.reporting.records import to_csv, to_json, to_records
-from sslbench.reporting.store import read_result
 from sslbench.reporting.table import Table
 from sslbench.reporting.terminal import to_terminal
+from sslbench.runtime.errors import UsageError, unknown_name
+from sslbench.runtime.files import write_text
+from sslbench.runtime.log import logger
+from sslbench.schema import read_result
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -92,14 +92,14 @@ def _deliver(table: Table, format: str | None, out: str | Path | None) -> None:
         raise unknown_name("format", format, FORMATS)
     if path is not None:
         write_text(path, _render(table, format))
-        notice(f"Wrote {path}")
+        logger.info(f"Wrote {path}")
     elif format == "table":
         _print_table(table)
     else:
         _print_utf8(_render(table, format))
     if format in ("csv", "json"):
         for note in table.notes:
-            notice(note)
+            logger.info(note)
 
 
 def _format_of(path: Path) -> str:

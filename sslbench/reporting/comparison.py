@@ -4,15 +4,15 @@ from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from sslbench.errors import UsageError, unknown_name
 from sslbench.reporting.budgets import add_budgets
 from sslbench.reporting.inputs import read_results
 from sslbench.reporting.protocols import caveats, find_protocols, unfinished_notes
 from sslbench.reporting.published import attach_published
 from sslbench.reporting.ranking import judge, summarise
-from sslbench.reporting.schema import Result
 from sslbench.reporting.seeds import group_seeds
 from sslbench.reporting.table import Cell, Column, Protocol, Row, Table
+from sslbench.runtime.errors import UsageError, unknown_name
+from sslbench.schema import Result
 
 
 def build_table(

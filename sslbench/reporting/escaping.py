@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Iterable
 from types import SimpleNamespace
 
-from sslbench.console import printable
+from sslbench.runtime.log import printable
 
 # An underscore between two letters or digits is plain text in Markdown.
 _MARKDOWN_SPECIAL = re.compile(r"[\\`*\[\]|<>&~$]|(?<![^\W_])_|_(?![^\W_])|:(?=//)")

@@ -6,11 +6,11 @@ from itertools import zip_longest
 from statistics import median
 from string import ascii_lowercase
 
-from sslbench.console import duration
 from sslbench.reporting.escaping import one_line
 from sslbench.reporting.protocols import in_all
-from sslbench.reporting.schema import Budget, Metric, number
 from sslbench.reporting.table import Cell, Column, Row, Table
+from sslbench.runtime.log import duration
+from sslbench.schema import Budget, Metric, number
 
 ABSENT = "-"
 _MARKS = {"best": "*", "tied": "=", "untested": "?"}

@@ -6,10 +6,9 @@ from collections.abc import Container, Iterable
 from itertools import takewhile
 from pathlib import Path
 
-from sslbench.errors import UsageError
 from sslbench.reporting.escaping import one_line
-from sslbench.reporting.schema import Result
-from sslbench.reporting.store import read_result
+from sslbench.runtime.errors import UsageError
+from sslbench.schema import Result, read_result
 
 Files = str | Path | Iterable[str | Path]
 

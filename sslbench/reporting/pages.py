@@ -4,7 +4,7 @@ from typing import Any
 
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 
-from sslbench.console import printable
+from sslbench.runtime.log import printable
 
 
 def render_page(template: str, package: str = __name__, /, **context: Any) -> str:

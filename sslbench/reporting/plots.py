@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from sslbench.reporting.schema import number
 from sslbench.reporting.table import Cell, Column, Protocol, Row, Table
+from sslbench.schema import number
 
 _SWEPT_METRIC = re.compile(r"(?P<stem>.+)_(?:(?P<variable>[kn])(?P<size>\d{1,9})|full)")
 _X_LABELS = {"k": "neighbours", "n": "labelled images per class"}

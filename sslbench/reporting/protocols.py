@@ -5,10 +5,10 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
-from sslbench.errors import UsageError
-from sslbench.reporting.schema import Result, Score
 from sslbench.reporting.table import Protocol
-from sslbench.settings import flatten
+from sslbench.runtime.errors import UsageError
+from sslbench.runtime.settings import flatten
+from sslbench.schema import Result, Score
 
 _MOST_REASONS = 3
 T = TypeVar("T")

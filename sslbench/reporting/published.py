@@ -14,9 +14,9 @@ import yaml
 from sslbench.releases import RELEASES
 from sslbench.reporting.inputs import unused_name
 from sslbench.reporting.protocols import STANDARD
-from sslbench.reporting.schema import Metric, Model
 from sslbench.reporting.table import Cell, Column, Protocol, Row, Table
-from sslbench.settings import Settings, flatten
+from sslbench.runtime.settings import Settings, flatten
+from sslbench.schema import Metric, Model
 
 _SPELT = {True: "yes", False: "no"}
 

@@ -4,8 +4,8 @@ import json
 from typing import Any
 
 from sslbench.reporting.escaping import csv_table, one_line
-from sslbench.reporting.schema import Budget
 from sslbench.reporting.table import Cell, Column, Row, Table
+from sslbench.schema import Budget
 
 _CSV_DETAILS = (
     "low", "high", "spread", "standing", "difference", "difference_low", "difference_high",

@@ -7,9 +7,9 @@ from statistics import fmean, stdev
 
 from sslbench.reporting.escaping import one_line
 from sslbench.reporting.inputs import unused_name
-from sslbench.reporting.schema import Metric, Model
 from sslbench.reporting.statistics import seed_test
 from sslbench.reporting.table import Cell, Row
+from sslbench.schema import Metric, Model
 
 
 def group_seeds(rows: list[Row], baseline: str | None) -> tuple[list[Row], list[str]]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
 
-from sslbench.reporting.schema import Metric
+from sslbench.schema import Metric
 
 ALPHA = 0.05
 _NORMAL_QUANTILE = NormalDist().inv_cdf(1 - ALPHA / 2)

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from sslbench.reporting.schema import COLLAPSED_SHARE, Budget, Metric, Result, Score
 from sslbench.reporting.statistics import ALPHA, Difference
+from sslbench.schema import COLLAPSED_SHARE, Budget, Metric, Result, Score
 
 Standing = Literal["best", "tied", "worse", "untested"]
 

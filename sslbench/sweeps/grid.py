@@ -9,8 +9,8 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any, Self
 
-from sslbench.errors import UsageError
-from sslbench.settings import Settings, flatten, merge, read_yaml, validate
+from sslbench.runtime.errors import UsageError
+from sslbench.runtime.settings import Settings, flatten, merge, read_yaml, validate
 from sslbench.training.config import with_method_group
 
 _MOST_RUNS = 1000

@@ -1,4 +1,4 @@
-"""Running sslbench commands in processes of their own, so that a crash ends nothing else."""
+"""Running commands in processes of their own, each on its share of the cores and GPUs."""
 
 import os
 import signal
@@ -7,16 +7,60 @@ import sys
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import dataclass, field
 
-from sslbench.console import notice
-from sslbench.errors import Interrupted, RunError
-from sslbench.stopping import StopRequest
-from sslbench.sweeps.shares import Share
+import torch
+
+from sslbench.runtime.distributed import cores_per_process
+from sslbench.runtime.errors import Interrupted, RunError, UsageError
+from sslbench.runtime.log import logger
+from sslbench.runtime.signals import PARENT_VARIABLE, StopRequest
 
 _POLL_SECONDS = 0.2
 
 
-def launch(words: list[str], share: Share, request: StopRequest, label: str | None = None) -> None:
+@dataclass(frozen=True)
+class Slot:
+    """What one run may use. By default, that is the whole machine."""
+
+    processes: int = 1
+    cores: tuple[int, ...] = ()
+    variables: dict[str, str] = field(default_factory=dict)
+
+
+def divide_machine(jobs: int, processes: int, device: str) -> list[Slot]:
+    """Equal slots. A ``device`` with a number, such as ``cuda:1``, serves all of them."""
+    if processes > 1 and device.startswith("cuda:"):
+        raise UsageError(f"--processes {processes} needs a GPU for each. Drop --device {device}.")
+    if jobs == 1:
+        return [Slot(processes)]
+    if not (each := cores_per_process() // jobs):
+        raise UsageError(
+            f"--jobs {jobs} needs a core for each. Give at most {cores_per_process()} here."
+        )
+    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    gpus = _visible_gpus() if device in ("auto", "cuda") else []
+    if 0 < len(gpus) < jobs * processes:
+        raise UsageError(
+            f"--jobs {jobs} with --processes {processes} needs {jobs * processes} GPUs, and torch "
+            f"sees {len(gpus)}. Lower one of them. Jobs of one process can share --device cuda:0."
+        )
+    slots = []
+    for job in range(jobs):
+        variables = {"OMP_NUM_THREADS": str(max(each // processes, 1))}
+        if gpus:
+            variables["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[job * processes :][:processes])
+        slots.append(Slot(processes, tuple(cores[job * each :][:each]), variables))
+    return slots
+
+
+def _visible_gpus() -> list[str]:
+    count = torch.cuda.device_count()
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return (listed.split(",") if listed else [str(number) for number in range(count)])[:count]
+
+
+def launch(words: list[str], slot: Slot, request: StopRequest, label: str | None = None) -> None:
     """Wait for the command, and pass a stop signal on to it.
 
     Its messages go to stderr, each line after ``label`` if there is one.
@@ -25,19 +69,20 @@ def launch(words: list[str], share: Share, request: StopRequest, label: str | No
         "-m",
         "torch.distributed.run",
         "--standalone",
-        f"--nproc-per-node={share.processes}",
+        f"--nproc-per-node={slot.processes}",
     ]
-    command = [sys.executable, *(launcher if share.processes > 1 else []), "-m", "sslbench", *words]
+    command = [sys.executable, *(launcher if slot.processes > 1 else []), "-m", "sslbench", *words]
     with subprocess.Popen(
         command,
+        stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.PIPE if label else None,
-        env=os.environ | share.variables,
+        env=os.environ | slot.variables | {PARENT_VARIABLE: "1"},
         errors="replace",
     ) as child:
-        if share.cores:
+        if slot.cores:
             with suppress(ProcessLookupError):
-                os.sched_setaffinity(child.pid, share.cores)
+                os.sched_setaffinity(child.pid, slot.cores)
         relay = threading.Thread(target=_relay, args=(child.stderr or (), label))
         relay.start()
         _wait(child, unless=lambda: bool(request.signal_number))
@@ -65,4 +110,4 @@ def _wait(child: "subprocess.Popen[str]", unless: Callable[[], bool]) -> None:
 
 def _relay(lines: Iterable[str], label: str | None) -> None:
     for line in lines:
-        notice(f"{label}: {line.rstrip()}")
+        logger.info(f"{label}: {line.rstrip()}")

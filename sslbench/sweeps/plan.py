@@ -7,15 +7,14 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from sslbench import distributed
-from sslbench.console import warn
 from sslbench.data.sources import open_dataset
-from sslbench.encoders.architectures import RANDOM
-from sslbench.encoders.baselines import PIXELS
-from sslbench.errors import UsageError
-from sslbench.files import read_text
-from sslbench.reporting.store import read_result
-from sslbench.settings import flatten, merge
+from sslbench.encoders.architectures import PIXELS, RANDOM
+from sslbench.runtime import distributed
+from sslbench.runtime.errors import UsageError
+from sslbench.runtime.files import read_text
+from sslbench.runtime.log import logger
+from sslbench.runtime.settings import flatten, merge
+from sslbench.schema import read_result
 from sslbench.sweeps.grid import Evaluation
 from sslbench.training.resolve import Run, resolve
 from sslbench.training.trainer import build_method
@@ -26,12 +25,12 @@ class Job:
     """What is left to do for one model. With no commands, it is finished.
 
     Attributes:
-        receipt: where to record that the last command succeeded.
+        done_file: where to record that the last command succeeded.
         after: the name of an earlier job that must succeed first.
     """
 
     commands: tuple[list[str], ...] = ()
-    receipt: Path | None = None
+    done_file: Path | None = None
     after: str | None = None
 
 
@@ -62,7 +61,7 @@ class Planner:
         if refused and not jobs:
             raise UsageError("No run can start. {}: {}".format(*next(iter(refused.items()))))
         for name, reason in refused.items():
-            warn(f"{name} cannot run. {reason}")
+            logger.warning(f"{name} cannot run. {reason}")
 
         data = list(dict.fromkeys(run.config.data for run in runs.values()))
         for weights in self.evaluation.weights:
@@ -77,7 +76,7 @@ class Planner:
     ) -> Job:
         result, checkpoint = self.results / f"{name}.json", run.folder.checkpoint
         evaluate = self._evaluate([str(checkpoint)], [run.config.data], names=[name])
-        receipt = run.folder.path / ".evaluated"
+        done_file = run.folder.path / ".evaluated"
         if not result.exists():
             # In full, since a resumed run would keep a setting that was merely left out.
             settings = merge(run.config.model_dump(mode="json"), asked)
@@ -85,7 +84,7 @@ class Planner:
             _refuse_other_code(run, run.recorded_code, checkpoint)
             build_method(run.method, run.config, run.plan, run.config.init)
             train = ["train", "--resume", f"--out={run.folder.path}", f"--device={self.device}"]
-            return Job((train + _set_flags(settings), evaluate), receipt)
+            return Job((train + _set_flags(settings), evaluate), done_file)
         model = read_result(result).model
         # The words before a group's hash follow the recipe's defaults, which may have moved.
         is_same_group = (model.group or "").endswith(run.group[run.group.rindex("#") :])
@@ -96,9 +95,11 @@ class Planner:
             )
         _refuse_other_code(run, model.code, result)
         # Checkpoints are large, so users delete them and keep the results.
-        if not checkpoint.exists() or (receipt.exists() and read_text(receipt) == str(evaluate)):
+        if not checkpoint.exists() or (
+            done_file.exists() and read_text(done_file) == str(evaluate)
+        ):
             return Job()
-        return Job((evaluate,), receipt)
+        return Job((evaluate,), done_file)
 
     def _random_job(self, jobs: dict[str, Job], runs: dict[str, Run], data: list[str]) -> Job:
         """``random`` takes its architecture from the model beside it: the sweep's first network."""
@@ -136,7 +137,9 @@ class Planner:
 def _refuse_other_code(run: Run, recorded: str | None, file: Path) -> None:
     method = run.config.method.name
     if run.code and recorded is None:
-        warn(f"{file} does not record the code of {method}, so an edit would go unnoticed.")
+        logger.warning(
+            f"{file} does not record the code of {method}, so an edit would go unnoticed."
+        )
     elif recorded != run.code:
         raise UsageError(
             f"{file} comes from other code: {method}, or a module that it imports, has been "

@@ -5,16 +5,15 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from queue import SimpleQueue
 
-from sslbench.console import notice, printable
-from sslbench.errors import RunError, UsageError
 from sslbench.evaluation.suites import resolve_suite
-from sslbench.files import write_text
-from sslbench.settings import Overrides, merge, parse_overrides
-from sslbench.stopping import StopRequest
+from sslbench.runtime.errors import RunError, UsageError
+from sslbench.runtime.files import write_text
+from sslbench.runtime.log import logger, printable
+from sslbench.runtime.settings import Overrides, merge, parse_overrides
+from sslbench.runtime.signals import StopRequest
 from sslbench.sweeps.grid import expand, read_sweep
-from sslbench.sweeps.launch import launch, raise_if_stopped
+from sslbench.sweeps.launch import Slot, divide_machine, launch, raise_if_stopped
 from sslbench.sweeps.plan import Job, Planner
-from sslbench.sweeps.shares import Share, divide_machine
 
 
 def sweep(
@@ -46,7 +45,7 @@ def sweep(
     """
     if "RANK" in os.environ or min(jobs, processes) < 1:
         raise UsageError("A sweep starts its own processes. Give --jobs or --processes, from 1 up.")
-    shares = divide_machine(jobs, processes, device)
+    slots = divide_machine(jobs, processes, device)
     path = Path(file).expanduser()
     content = read_sweep(path)
     evaluation = content.evaluate
@@ -73,38 +72,38 @@ def sweep(
         for name, job in planned.items():
             print(printable(f"{'to do' if job.commands else 'finished':<9}{name}"))
     else:
-        failures |= _run_all(planned, shares)
+        failures |= _run_all(planned, slots)
     if failures:
         listed = "".join(f"\n  {name}: {reason}" for name, reason in failures.items())
         raise RunError(f"{len(failures)} of the sweep's runs failed:{listed}")
     return planner.results
 
 
-def _run_all(jobs: dict[str, Job], shares: list[Share]) -> dict[str, str]:
+def _run_all(jobs: dict[str, Job], slots: list[Slot]) -> dict[str, str]:
     """Run the jobs in order, one on each share at a time. Returns the reason for each failure."""
-    free: SimpleQueue[Share] = SimpleQueue()
-    for share in shares:
-        free.put(share)
+    free: SimpleQueue[Slot] = SimpleQueue()
+    for slot in slots:
+        free.put(slot)
     failures: dict[str, Future[str | None]] = {}
 
     def attempt(number: int, name: str, job: Job) -> str | None:
         if job.after and failures[job.after].result():
             return f"It takes its network from {job.after}, which failed."
         raise_if_stopped(request)
-        notice(f"[{number}/{len(jobs)}] {name}{'' if job.commands else ' is finished'}")
-        share = free.get()
+        logger.info(f"[{number}/{len(jobs)}] {name}{'' if job.commands else ' is finished'}")
+        slot = free.get()
         try:
             for words in job.commands:
-                launch(words, share, request, label=name if len(shares) > 1 else None)
-            if job.receipt:
-                write_text(job.receipt, str(job.commands[-1]))
+                launch(words, slot, request, label=name if len(slots) > 1 else None)
+            if job.done_file:
+                write_text(job.done_file, str(job.commands[-1]))
         except (RunError, UsageError, OSError) as error:
             return str(error)
         finally:
-            free.put(share)
+            free.put(slot)
         return None
 
-    with StopRequest() as request, ThreadPoolExecutor(len(shares)) as pool:
+    with StopRequest() as request, ThreadPoolExecutor(len(slots)) as pool:
         for number, (name, job) in enumerate(jobs.items(), 1):
             failures[name] = pool.submit(attempt, number, name, job)
         return {name: reason for name, future in failures.items() if (reason := future.result())}

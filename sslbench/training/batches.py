@@ -11,11 +11,11 @@ import torch
 from numpy.typing import NDArray
 
 from sslbench.data.dataset import Images
-from sslbench.data.loader import ViewLoader, ViewRequest
-from sslbench.data.views import ViewSettings
-from sslbench.devices import send
-from sslbench.distributed import rank
-from sslbench.errors import UsageError
+from sslbench.data.views.loader import ViewLoader, ViewRequest
+from sslbench.data.views.settings import ViewSettings
+from sslbench.runtime.devices import to_device
+from sslbench.runtime.distributed import rank
+from sslbench.runtime.errors import UsageError
 from sslbench.training.config import Config
 from sslbench.training.method import Batch, Position
 
@@ -95,17 +95,19 @@ class BatchStream:
     def waiting_seconds(self) -> float:
         return self._loader.waiting_seconds
 
-    def read(self, numbers: range, rehearsal: bool = False) -> Generator[Batch, None, None]:
-        """These batches, in order. A ``rehearsal`` has the same images in other views."""
+    def read(self, numbers: range, other_views: bool = False) -> Generator[Batch, None, None]:
+        """These batches, in order. A ``other_views`` has the same images in other views."""
 
         def requests() -> Iterator[ViewRequest]:
             for position in map(self._plan.position, numbers):
-                yield ViewRequest((self._seed, position.epoch, rehearsal), self._indices(position))
+                yield ViewRequest(
+                    (self._seed, position.epoch, other_views), self._indices(position)
+                )
 
         with closing(self._loader.load(requests())) as loaded:
             for position, views in zip(map(self._plan.position, numbers), loaded, strict=True):
                 views = tuple(group.to(self._dtype) for group in views)
-                yield Batch(views, send(self._indices(position), self._device), position)
+                yield Batch(views, to_device(self._indices(position), self._device), position)
 
     def _indices(self, position: Position) -> NDArray[np.int64]:
         start = (position.batch_in_epoch * self._plan.processes + rank()) * self._plan.batch_size

@@ -9,17 +9,15 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from sslbench import distributed
-from sslbench.devices import device_name
-from sslbench.errors import Interrupted, RunError
-from sslbench.stopping import StopRequest
+from sslbench.runtime import distributed
+from sslbench.runtime.devices import device_name
+from sslbench.runtime.errors import Interrupted, RunError
+from sslbench.runtime.signals import StopRequest
 from sslbench.training.batches import BatchStream
-from sslbench.training.checkpoint import describe, write_checkpoint
 from sslbench.training.method import Batch
-from sslbench.training.monitor import Monitor
-from sslbench.training.probe import Probe
+from sslbench.training.monitor import Monitor, Probe
 from sslbench.training.resolve import Run
-from sslbench.training.run_folder import Record
+from sslbench.training.run_folder import Record, describe, write_checkpoint
 from sslbench.training.trainer import Trainer
 
 # Reading the loss waits for the device, so it happens on a timer.
@@ -27,7 +25,7 @@ _SECONDS_BETWEEN_READINGS = 2.0
 
 
 @dataclass
-class _Tally:
+class _EpochTotals:
     """Sums over the epoch so far."""
 
     terms: dict[str, float] = field(default_factory=dict)
@@ -52,18 +50,20 @@ class Loop:
         self._unread: list[dict[str, Tensor]] = []
         self.step = 0
         self._history: list[Record] = []
-        self._tally = _Tally()
+        self._tally = _EpochTotals()
         if run.saved:
             trainer.load_state_dict(run.saved)
             self.step, self._history = run.saved["step"], run.saved["history"]
-            self._tally = _Tally(**run.saved["tally"])
+            self._tally = _EpochTotals(**run.saved["tally"])
         self._saved_step = self.step
         self._read_at = self._saved_at = time.monotonic()
 
     def run_until(self, last_step: int) -> None:
         plan = self._plan
         if self.step == 0:
-            with closing(self._stream.read(range(plan.batches_per_epoch), rehearsal=True)) as epoch:
+            with closing(
+                self._stream.read(range(plan.batches_per_epoch), other_views=True)
+            ) as epoch:
                 self._trainer.before_training(epoch)
         numbers = range(plan.batches_of(self.step).start, plan.batches_of(last_step - 1).stop)
         with (
@@ -150,7 +150,7 @@ class Loop:
             figures = {k: v if math.isfinite(v) else None for k, v in measured.items()}
             self._history.append(self._record() | figures | {"epoch": len(self._history) + 1})
             self._monitor.show_epoch(self._history, self._tally.mean_terms)
-            self._tally = _Tally()
+            self._tally = _EpochTotals()
         run = self._run
         state = describe(self._trainer.method, run.config) | self._trainer.state_dict()
         state |= {"group": run.group, "data_id": run.data_id, "step": self.step}

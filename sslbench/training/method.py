@@ -6,8 +6,9 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from sslbench.errors import UsageError
-from sslbench.settings import Settings
+from sslbench.nn import Position as Position
+from sslbench.runtime.errors import UsageError
+from sslbench.runtime.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -28,27 +29,6 @@ class Setup:
     batch_size: int
     processes: int
     batches_per_epoch: int
-
-
-@dataclass(frozen=True)
-class Position:
-    """Where a batch lies in the run. With gradient accumulation, every batch counts."""
-
-    batch: int
-    batches_per_epoch: int
-    epochs: int
-
-    @property
-    def epoch(self) -> int:
-        return self.batch // self.batches_per_epoch
-
-    @property
-    def batch_in_epoch(self) -> int:
-        return self.batch % self.batches_per_epoch
-
-    @property
-    def batches(self) -> int:
-        return self.epochs * self.batches_per_epoch
 
 
 @dataclass(frozen=True)

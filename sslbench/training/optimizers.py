@@ -7,7 +7,7 @@ import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
-from sslbench.settings import Settings
+from sslbench.runtime.settings import Settings
 
 LARSVariant = Literal["lars", "larc", "lars_clipped"]
 

@@ -9,19 +9,17 @@ from typing import Any
 
 import torch
 
-from sslbench import plugins
-from sslbench.code_hash import code_hash
-from sslbench.console import notice
 from sslbench.data.dataset import Dataset, Split
 from sslbench.data.sources import is_present
-from sslbench.errors import UsageError
-from sslbench.files import plain_name
-from sslbench.locations import data_root
-from sslbench.settings import flatten, merge, validate
+from sslbench.runtime import plugins
+from sslbench.runtime.code_hash import code_hash
+from sslbench.runtime.errors import UsageError
+from sslbench.runtime.files import data_root, plain_name
+from sslbench.runtime.log import logger
+from sslbench.runtime.settings import flatten, merge, validate
 from sslbench.training.batches import Plan
-from sslbench.training.config import Config, config_type
+from sslbench.training.config import Config, config_type, default_recipe, recipe_values
 from sslbench.training.method import Method
-from sslbench.training.recipes import default_recipe, recipe_values
 from sslbench.training.run_folder import RunFolder
 
 
@@ -129,7 +127,7 @@ def _default_data(announce: bool = False) -> str:
     if is_present("imagenet"):
         return "imagenet"
     if announce:
-        notice(
+        logger.info(
             f"No --data was given and ImageNet is not under {data_root()}, so this run uses the "
             "built-in digits. `sslbench data` tells how to get the real datasets."
         )

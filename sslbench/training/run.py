@@ -1,23 +1,31 @@
-"""``train``: from a user's arguments to a checkpoint."""
+"""``train``: from a user's arguments to a checkpoint, or to the estimate of a dry run."""
 
+import sys
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from datetime import timedelta
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
+from statistics import median
 
 import torch
 
-from sslbench import distributed
-from sslbench.console import notice, warn
-from sslbench.data.preprocessing import describe_input
 from sslbench.data.sources import open_dataset
-from sslbench.errors import RunError, UsageError
-from sslbench.settings import Overrides, merge, parse_overrides, read_yaml
+from sslbench.data.views.fixed import describe_input
+from sslbench.runtime import distributed
+from sslbench.runtime.errors import RunError, UsageError
+from sslbench.runtime.log import logger
+from sslbench.runtime.settings import Overrides, merge, parse_overrides, read_yaml
+from sslbench.training.batches import BatchStream
 from sslbench.training.config import with_method_group
-from sslbench.training.estimate import estimate
 from sslbench.training.loop import Loop
 from sslbench.training.resolve import Run, resolve
 from sslbench.training.trainer import Trainer, build_method
+
+_WARM_BATCHES = 2
+_TIMED_BATCHES = 3
 
 
 def train(
@@ -94,43 +102,47 @@ def train(
 def _train(run: Run, trainer: Trainer, last_step: int, resume: bool) -> None:
     loop = Loop(run, trainer)
     if loop.step >= last_step:
-        notice(f"{run.folder.path} is already at step {loop.step:,} of {run.plan.steps:,}.")
+        logger.info(f"{run.folder.path} is already at step {loop.step:,} of {run.plan.steps:,}.")
         if distributed.rank() == 0:
             loop.write_metrics()  # A kill may have come between the checkpoint and these.
         return
     if loop.step:
-        notice(f"Resuming at step {loop.step:,}.")
+        logger.info(f"Resuming at step {loop.step:,}.")
     elif resume:
-        notice(f"There is no checkpoint in {run.folder.path} yet, so the run starts at step 0.")
+        logger.info(
+            f"There is no checkpoint in {run.folder.path} yet, so the run starts at step 0."
+        )
     loop.run_until(last_step)
-    notice(f"Saved step {loop.step:,} of {run.plan.steps:,} in {run.folder.checkpoint}")
+    logger.info(f"Saved step {loop.step:,} of {run.plan.steps:,} in {run.folder.checkpoint}")
 
 
 def _announce(run: Run, trainer: Trainer) -> None:
     config, plan = run.config, run.plan
-    notice(
+    logger.info(
         f"Training {config.method.name} on {run.dataset.name} ({plan.images:,} images): recipe "
         f"{config.recipe}, {config.backbone.arch} at {config.views.size} pixels, {plan.epochs:,} "
         f"epochs, batch {config.batch_size:,}, {trainer.device.type}, "
         f"{str(trainer.dtype).removeprefix('torch.')}."
     )
-    notice(describe_input(config.views.mean, config.views.std, run.split.images.exif))
+    logger.info(describe_input(config.views.mean, config.views.std, run.split.images.exif))
     if config.recipe == "cpu":
-        notice("The cpu recipe is a small stand-in: its scores say little about a ResNet-50's.")
+        logger.info(
+            "The cpu recipe is a small stand-in: its scores say little about a ResNet-50's."
+        )
     if config.init and not run.saved:
-        notice(
+        logger.info(
             f"Only the backbone starts from {config.init}. The head, the prototypes and the "
             "optimiser start afresh."
         )
     if run.has_other_code:
-        warn(
+        logger.warning(
             f"The code of {config.method.name} has changed since this run was saved. Any further "
             "steps use the new code, and tables then keep the run apart from its other seeds."
         )
     if run.method.caveat:
-        notice(f"This method is {run.method.caveat}.")
+        logger.info(f"This method is {run.method.caveat}.")
     if plan.accumulation > 1:
-        notice(
+        logger.info(
             f"Each step accumulates {plan.accumulation} batches. BatchNorm and the loss's batch "
             f"statistics see {config.batch_size // plan.accumulation} images at a time."
         )
@@ -157,3 +169,48 @@ def _explaining_memory_errors(run: Run) -> Iterator[None]:
         raise RunError(
             f"Out of memory with {plan.batch_size} images at a time on a device. {advice}."
         ) from error
+
+
+def estimate(run: Run, trainer: Trainer) -> str:
+    """The config as YAML, then the step count, time and memory as comments."""
+    plan = run.plan
+    stream = BatchStream(run.split.images, run.config, plan, trainer.device)
+    numbers = range(min(_WARM_BATCHES + _TIMED_BATCHES, plan.position(0).batches))
+    with closing(stream.read(numbers[: plan.batches_per_epoch], other_views=True)) as some:
+        trainer.before_training(some)
+    trainer.before_epoch(plan.position(0))
+    times = [_now(trainer.device)]
+    with closing(stream.read(numbers)) as batches:
+        for batch in batches:
+            trainer.accumulate(batch, is_last=True)
+            trainer.update(batch.position)
+            times.append(_now(trainer.device))
+    seconds = median([b - a for a, b in pairwise(times)][-_TIMED_BATCHES:])
+    total = timedelta(seconds=round(seconds * plan.position(0).batches))
+    lines = [
+        f"Steps: {plan.steps:,} ({plan.epochs:,} epochs of {plan.steps_per_epoch:,})",
+        f"Time: about {total} at {plan.batch_size * plan.processes / seconds:,.0f} images/s, "
+        f"from {len(numbers)} batches on {trainer.device}, without each epoch's probe and save",
+        f"Memory: {_peak_memory(trainer.device)}",
+    ]
+    return run.config.to_yaml() + "".join(f"# {line}\n" for line in lines)
+
+
+def _now(device: torch.device) -> float:
+    torch.get_device_module(device).synchronize()
+    return time.monotonic()
+
+
+def _peak_memory(device: torch.device) -> str:
+    if device.type == "cuda":
+        peak = torch.cuda.max_memory_reserved(device)
+    elif device.type == "mps":
+        peak = torch.mps.driver_allocated_memory()
+    elif sys.platform == "win32":
+        return "not measured on Windows without a GPU"
+    else:
+        import resource
+
+        unit = 1 if sys.platform == "darwin" else 1024
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    return f"{peak / 2**30:.1f} GiB per process at the peak"

@@ -10,19 +10,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from sslbench import distributed
-from sslbench.devices import autocast, network_dtype, seed_generators, upcast
 from sslbench.encoders.backbones import build_backbone, feature_width
 from sslbench.encoders.loading import load_encoder
-from sslbench.errors import UsageError
+from sslbench.nn import warmup_cosine
+from sslbench.runtime import distributed
+from sslbench.runtime.devices import autocast, network_dtype, seed_generators, upcast
+from sslbench.runtime.errors import UsageError
 from sslbench.training.batches import Plan
 from sslbench.training.config import Config
 from sslbench.training.method import Batch, Method, Position, Setup
 from sslbench.training.optimizers import build_optimizer, clip_each_gradient
-from sslbench.training.schedules import warmup_cosine
 
 
-class _Moment(IntEnum):
+class _Stream(IntEnum):
     """The occasions on which random numbers are drawn, each from a stream of its own."""
 
     BUILD = 0
@@ -33,7 +33,7 @@ class _Moment(IntEnum):
 
 def build_method(kind: type[Method], config: Config, plan: Plan, init: str | None = None) -> Method:
     """The method on the CPU, the same on every process. ``init`` names its backbone's weights."""
-    seed_generators(torch.device("cpu"), config.seed, _Moment.BUILD)
+    seed_generators(torch.device("cpu"), config.seed, _Stream.BUILD)
     backbone = build_backbone(config.backbone)
     if init:
         _initialise(backbone, init, config.backbone.arch)
@@ -85,18 +85,18 @@ class Trainer:
         self._parallel = _parallel(method) if distributed.world_size() > 1 else None
 
     def before_training(self, batches: Iterable[Batch]) -> None:
-        self._seed(_Moment.BEFORE_TRAINING, 0)
+        self._seed(_Stream.BEFORE_TRAINING, 0)
         with torch.no_grad(), autocast(self.device, self.dtype):
             self.method.before_training(batches)
 
     def before_epoch(self, position: Position) -> None:
-        self._seed(_Moment.BEFORE_EPOCH, position.epoch)
+        self._seed(_Stream.BEFORE_EPOCH, position.epoch)
         with torch.no_grad():
             self.method.before_epoch(position)
 
     def accumulate(self, batch: Batch, is_last: bool) -> dict[str, Tensor]:
         """Add one batch's gradient, and return its terms. Processes exchange after the last."""
-        self._seed(_Moment.BATCH, batch.position.batch)
+        self._seed(_Stream.BATCH, batch.position.batch)
         with self._parallel.no_sync() if self._parallel and not is_last else nullcontext():
             with autocast(self.device, self.dtype):
                 terms = (self._parallel or self.method)(batch)
@@ -144,7 +144,7 @@ class Trainer:
             return start
         return warmup_cosine(position.batch, position.batches, start, final)
 
-    def _seed(self, moment: _Moment, count: int) -> None:
+    def _seed(self, moment: _Stream, count: int) -> None:
         seed_generators(self.device, self.config.seed, moment, count, distributed.rank())
 
     def state_dict(self) -> dict[str, Any]:
@@ -159,7 +159,7 @@ class Trainer:
         optimizer["state"] = {index: _on_cpu(state) for index, state in optimizer["state"].items()}
         return {
             "model": _on_cpu(self.method.state_dict()),
-            "process_buffers": distributed.gather_to_first(own),
+            "process_buffers": distributed.gather_to_rank_zero(own),
             "optimizer": optimizer,
             "scaler": self._scaler.state_dict(),
         }

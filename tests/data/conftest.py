@@ -7,8 +7,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from PIL import Image
 
-from sslbench import downloads
-from sslbench.locations import data_root
+from sslbench.runtime import downloads
+from sslbench.runtime.files import data_root
 
 
 @pytest.fixture

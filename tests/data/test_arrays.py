@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from sslbench.data.sources import open_dataset
-from sslbench.errors import UsageError
+from sslbench.runtime.errors import UsageError
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (10, 5, 6, 3), np.uint8)
 GREY = PIXELS[..., :1].repeat(3, axis=-1)

@@ -8,8 +8,8 @@ import pytest
 
 from sslbench.data.catalogue import Download, catalogue
 from sslbench.data.sources import is_present, open_dataset
-from sslbench.downloads import download
-from sslbench.errors import RunError
+from sslbench.runtime.downloads import download
+from sslbench.runtime.errors import RunError
 
 CONTENT = bytes(range(256)) * 4
 

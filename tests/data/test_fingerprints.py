@@ -11,11 +11,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sslbench.data import images, memo
-from sslbench.data.paths import PathList
+from sslbench.data import files as images
+from sslbench.data import fingerprints as memo
+from sslbench.data.listing import PathList
 from sslbench.data.sources import open_dataset
-from sslbench.errors import UsageError
-from sslbench.locations import cache_root
+from sslbench.runtime.errors import UsageError
+from sslbench.runtime.files import cache_root
 
 
 @pytest.fixture

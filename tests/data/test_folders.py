@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from sslbench.data.dataset import ArrayImages, Split
 from sslbench.data.sources import open_dataset
 from sslbench.data.splitting import stratified_split
-from sslbench.errors import UsageError
+from sslbench.runtime.errors import UsageError
 
 
 def names(dataset, key="train"):

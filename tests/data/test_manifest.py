@@ -3,7 +3,7 @@ import unicodedata
 import pytest
 
 from sslbench.data.sources import open_dataset
-from sslbench.errors import UsageError
+from sslbench.runtime.errors import UsageError
 
 PLAIN = "path,label,split\nim/1.jpg,café,train\nim/2.jpg,NA,train\nim/é.jpg,café,val\n"
 

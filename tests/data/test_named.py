@@ -16,11 +16,11 @@ from PIL import Image
 from scipy.io import savemat
 from torchvision import datasets
 
-from sslbench.data.annotated import VOC_CLASSES
 from sslbench.data.catalogue import catalogue
 from sslbench.data.named import READERS
+from sslbench.data.readers.annotated import VOC_CLASSES
 from sslbench.data.sources import is_present, open_dataset
-from sslbench.errors import UsageError
+from sslbench.runtime.errors import UsageError
 
 DEBIAN_FASHION = Path("/usr/share/datasets/fashion-mnist")
 

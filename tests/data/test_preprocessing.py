@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from torchvision import transforms
 
-from sslbench.data.preprocessing import (
+from sslbench.data.views.fixed import (
     IMAGENET_MEAN,
     IMAGENET_STD,
     CentreCrop,

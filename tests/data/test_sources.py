@@ -5,7 +5,7 @@ import pytest
 from sklearn.datasets import load_digits
 
 from sslbench.data.sources import DatasetAbsent, is_present, open_dataset
-from sslbench.errors import UsageError
+from sslbench.runtime.errors import UsageError
 
 
 def test_digits_are_scikit_learns_with_a_fixed_split():

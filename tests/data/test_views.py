@@ -10,11 +10,11 @@ from scipy.stats import ks_2samp
 from torchvision import transforms as T
 from torchvision.transforms import functional as TF
 
-from sslbench.data import photometric
-from sslbench.data.crops import CROP_DRAWS, crop_batch, crop_image, draw_boxes
 from sslbench.data.dataset import ArrayImages
-from sslbench.data.loader import Cropper, ViewLoader, ViewRequest
-from sslbench.data.views import ViewSettings, uniform_draws
+from sslbench.data.views import photometric
+from sslbench.data.views.crops import CROP_DRAWS, crop_batch, crop_image, draw_boxes
+from sslbench.data.views.loader import Cropper, ViewLoader, ViewRequest
+from sslbench.data.views.settings import ViewSettings, uniform_draws
 
 CPU = torch.device("cpu")
 UNSCALED = {"mean": (0, 0, 0), "std": (1, 1, 1)}

@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from sslbench import UsageError, load_encoder
-from sslbench.encoders.formats import flatten_tensors, read_file
+from sslbench.encoders.checkpoints.formats import flatten_tensors, read_file
 
 
 def tensors_in(path):

@@ -7,7 +7,7 @@ import torchvision
 from torch import nn
 
 from sslbench import UsageError, load_encoder
-from sslbench.encoders.options import EncoderSettings
+from sslbench.encoders.encoder import EncoderSettings
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,7 @@ from torch import nn
 
 from sslbench import evaluate
 from sslbench.encoders.encoder import Encoder
-from sslbench.reporting.schema import Model
-from sslbench.reporting.store import read_result
+from sslbench.schema import Model, read_result
 
 
 @pytest.fixture(scope="session")

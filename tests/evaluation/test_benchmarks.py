@@ -10,8 +10,8 @@ from sklearn.neighbors import KNeighborsClassifier
 from sklearn.svm import LinearSVC
 
 from sslbench import UsageError
+from sslbench.algorithms.linear import fit_svms
 from sslbench.benchmarks.svm import average_precision
-from sslbench.clustering.linear_svm import fit_svms
 
 BY_CLASS = "knn,kmeans,svm,retrieval,rank"
 

@@ -11,7 +11,7 @@ import torchvision
 from torch import nn
 
 from sslbench import RunError, UsageError, compare, evaluate
-from sslbench.reporting.store import read_result
+from sslbench.schema import read_result
 
 ALL = ["knn", "kmeans", "svm", "retrieval", "copy_detection", "rank"]
 
@@ -37,7 +37,7 @@ def test_a_second_run_reads_no_image_and_changes_no_score(own, cli, recorded, mo
     first, before = cli(*command), Path("results/pixels.json").read_text()
     assert list(recorded("results/pixels.json")) == [(name, "own") for name in ALL]
     assert first.stdout.count("\n") == len(ALL)
-    monkeypatch.setattr("sslbench.data.images.decode", None)
+    monkeypatch.setattr("sslbench.data.files.decode", None)
     second = cli(*command)
     assert (second.stdout, Path("results/pixels.json").read_text()) == (first.stdout, before)
     assert "Extracting" in first.stderr

@@ -13,15 +13,20 @@ from torch import nn
 from torchvision import transforms
 
 from sslbench import RunError, UsageError, load_encoder
-from sslbench.data.edits import strong_edit
-from sslbench.data.images import FileImages
-from sslbench.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD, CentreCrop, Squash, Thumbnail
+from sslbench.data.files import FileImages
 from sslbench.data.sources import open_dataset
+from sslbench.data.views.fixed import (
+    IMAGENET_MEAN,
+    IMAGENET_STD,
+    CentreCrop,
+    Squash,
+    Thumbnail,
+    strong_edit,
+)
 from sslbench.encoders import extraction
-from sslbench.encoders.extraction import Extractor
+from sslbench.encoders.extraction import Extractor, Request
 from sslbench.encoders.inference import ExtractionSettings, fastest
-from sslbench.encoders.requests import Request
-from sslbench.locations import cache_root
+from sslbench.runtime.files import cache_root
 
 CPU = torch.device("cpu")
 SMALL = CentreCrop("bicubic", 36, 32)

@@ -7,17 +7,16 @@ import pytest
 import torch
 from torch import nn
 
+from sslbench.algorithms.neighbours import nearest_neighbours, weighted_vote
+from sslbench.algorithms.ties import distances
 from sslbench.benchmarks import retrieval, svm
-from sslbench.clustering.neighbours import nearest_neighbours, weighted_vote
-from sslbench.clustering.ties import distances
 from sslbench.data.dataset import ArrayImages, Split
-from sslbench.data.pickles import read_pickle
-from sslbench.data.preprocessing import Thumbnail
+from sslbench.data.readers.pickles import read_pickle
 from sslbench.data.sources import open_dataset
-from sslbench.encoders.extraction import Extractor
+from sslbench.data.views.fixed import Thumbnail
+from sslbench.encoders.extraction import Extractor, Request
 from sslbench.encoders.loading import load_encoder
-from sslbench.encoders.requests import Request
-from sslbench.locations import data_root
+from sslbench.runtime.files import data_root
 
 pytestmark = pytest.mark.golden
 CPU = torch.device("cpu")

@@ -10,7 +10,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import adjusted_rand_score, v_measure_score
 
 from sslbench import UsageError, evaluate
-from sslbench.clustering.logistic import LogisticPath
+from sslbench.algorithms.linear import LogisticPath
 
 
 def converged(cost):

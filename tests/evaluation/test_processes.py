@@ -7,7 +7,7 @@ from sslbench import evaluate
 
 SCRIPT = """
 import os, pathlib, sslbench.evaluation.run, torch
-from sslbench.data.images import FileImages
+from sslbench.data.files import FileImages
 
 rank, load, decoded = os.environ["RANK"], FileImages.load, []
 FileImages.load = lambda images, i: decoded.append(images.name(i)) or load(images, i)

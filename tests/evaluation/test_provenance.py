@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from sslbench import RunError, UsageError, console, evaluate
+from sslbench import RunError, UsageError, evaluate
 from sslbench.encoders.extraction import Extractor
+from sslbench.runtime import log as console
 
 COUNTING = """
 from pathlib import Path

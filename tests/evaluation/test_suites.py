@@ -11,10 +11,10 @@ from sslbench import RunError, evaluate
 from sslbench.data import sources
 from sslbench.data.catalogue import catalogue as named_datasets
 from sslbench.data.dataset import ArrayImages, Dataset, Split
-from sslbench.errors import UsageError
 from sslbench.evaluation.suites import catalogue, resolve_suite
-from sslbench.plugins import registered
-from sslbench.reporting.store import read_result
+from sslbench.runtime.errors import UsageError
+from sslbench.runtime.plugins import registered
+from sslbench.schema import read_result
 
 EIGHT = ["pets", "flowers102", "aircraft", "cars", "country211", "food101", "stl10", "gtsrb"]
 

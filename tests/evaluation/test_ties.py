@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 from sslbench import UsageError, evaluate
+from sslbench.algorithms import ties
+from sslbench.algorithms.ties import Ranking, are_collapsed, knn_hits
 from sslbench.benchmarks.retrieval import query_scores
-from sslbench.clustering import ties
-from sslbench.clustering.ties import Ranking, are_collapsed, knn_hits
 
 CPU = torch.device("cpu")
 QUICK = {

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from scipy import stats
 from sklearn.metrics import normalized_mutual_info_score
 
+from sslbench.algorithms.metrics import item_scores
 from sslbench.benchmarks.svm import average_precision
-from sslbench.clustering.metrics import item_scores
 from sslbench.evaluation.uncertainty import Resampler, average
 from sslbench.reporting.statistics import paired_test
 
@@ -83,7 +83,7 @@ def clustered(random, labels, clusters):
 def _without_ami(monkeypatch):
     """The expected information takes most of the time, and NMI does not use it."""
     monkeypatch.setattr(
-        "sslbench.clustering.metrics._expected_information",
+        "sslbench.algorithms.metrics._expected_information",
         lambda classes, clusters: (0, np.zeros((len(classes), len(clusters)))),
     )
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from sslbench.clustering.distributed_kmeans import distributed_kmeans
+from sslbench.algorithms.kmeans import distributed_kmeans
 from sslbench.methods import carp
 from sslbench.methods.carl import carl_loss
 from sslbench.methods.deepcluster_v2 import UNLABELLED, deepcluster_loss

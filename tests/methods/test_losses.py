@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from sslbench.clustering import sinkhorn as sinkhorn_module
-from sslbench.clustering.distributed_kmeans import distributed_kmeans
-from sslbench.clustering.sinkhorn import balanced_labels, sinkhorn
+from sslbench.algorithms import sinkhorn as sinkhorn_module
+from sslbench.algorithms.kmeans import distributed_kmeans
+from sslbench.algorithms.sinkhorn import balanced_labels, sinkhorn
 from sslbench.methods.carp import carp_loss
 from sslbench.methods.simclr import simclr_loss
 

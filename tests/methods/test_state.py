@@ -7,8 +7,9 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from sslbench import Batch, Method, Position, Setup, UsageError, plugins
+from sslbench import Batch, Method, Position, Setup, UsageError
 from sslbench.methods.deepcluster_v2 import UNLABELLED
+from sslbench.runtime import plugins
 
 IMAGES, BATCH, BATCHES = 14, 4, 3
 

@@ -5,7 +5,7 @@ import torch
 
 from perf import __main__ as cpu
 from perf import gpu
-from sslbench import plugins
+from sslbench.runtime import plugins
 
 
 def test_the_quick_cpu_rows_agree_with_their_baselines(measure):

@@ -9,9 +9,10 @@ import pytest
 import torch
 
 import sslbench
-from sslbench import Benchmark, Method, plugins
-from sslbench.cli.main import COMMANDS, main
-from sslbench.settings import setting_keys
+from sslbench import Benchmark, Method
+from sslbench.cli.main import main
+from sslbench.runtime import plugins
+from sslbench.runtime.settings import setting_keys
 from sslbench.training.config import config_type
 
 HERE = Path(__file__).parent
@@ -23,7 +24,7 @@ def offered_now():
         member = getattr(sslbench, name)
         is_function = inspect.isfunction(member)
         offered["python"][name] = list(inspect.signature(member).parameters) if is_function else []
-    for name in COMMANDS:
+    for name in main.commands:
         options = main.get_command(None, name).params
         offered["flags"][name] = [flag for o in options for flag in o.opts if flag.startswith("-")]
     for name in plugins.registered("method"):

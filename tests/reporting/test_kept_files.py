@@ -9,8 +9,7 @@ import pytest
 
 import sslbench
 from sslbench.reporting.formats import FORMATS
-from sslbench.reporting.schema import Metric, Model, Score
-from sslbench.reporting.store import add_score, read_result
+from sslbench.schema import Metric, Model, Score, add_score, read_result
 
 KEPT = Path(__file__).parent / "schema1"
 DOCS = Path(__file__).parents[2] / "docs"

@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from sslbench.reporting.ranking import judge
-from sslbench.reporting.schema import Metric
 from sslbench.reporting.statistics import holm, paired_test, seed_test
 from sslbench.reporting.table import Cell, Column, Protocol, Row
+from sslbench.schema import Metric
 
 
 def test_paired_test_by_hand():

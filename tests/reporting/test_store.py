@@ -4,9 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from sslbench.errors import UsageError
-from sslbench.reporting.schema import Metric, Model, Score
-from sslbench.reporting.store import add_score, check_same_model, read_result
+from sslbench.runtime.errors import UsageError
+from sslbench.schema import Metric, Model, Score, add_score, check_same_model, read_result
 
 PATH = Path("results/a.json")
 MODEL = Model(name="a", sha256="1")

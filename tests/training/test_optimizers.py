@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from sslbench.nn import warmup_cosine
 from sslbench.training.optimizers import LARS, clip_each_gradient
-from sslbench.training.schedules import warmup_cosine
 
 
 @pytest.mark.golden

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from sslbench import UsageError
-from sslbench.demo import METHODS
+from sslbench.cli.demo import METHODS
 
 SCRIPT = Path(__file__).with_name("two_processes.py")
 EXACT = {"atol": 1e-10, "rtol": 1e-8}

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import sslbench
-from sslbench.reporting.store import read_result
+from sslbench.schema import read_result
 
 METHOD = """
 from sslbench import Method, Network, mlp

@@ -14,7 +14,7 @@ import torch
 
 import sslbench
 from sslbench import RunError, UsageError
-from sslbench.data import loader
+from sslbench.data.views import loader
 from sslbench.training.trainer import Trainer
 
 CHECKPOINT = Path("run/checkpoint.pth")

@@ -10,13 +10,12 @@ import torch
 import yaml
 
 from sslbench import RunError, UsageError
-from sslbench.errors import Interrupted
-from sslbench.stopping import StopRequest
+from sslbench.runtime.errors import Interrupted
+from sslbench.runtime.signals import StopRequest
 from sslbench.sweeps import run as sweep_run
 from sslbench.sweeps.grid import SweepFile, expand, read_sweep
-from sslbench.sweeps.launch import launch
+from sslbench.sweeps.launch import Slot, divide_machine, launch
 from sslbench.sweeps.plan import Job
-from sslbench.sweeps.shares import Share, divide_machine
 from sslbench.training.trainer import Trainer
 
 SHIPPED = sorted((Path(__file__).parents[2] / "sweeps").glob("carp-*.yaml"))
@@ -193,11 +192,11 @@ def machine(monkeypatch):
 
 def test_jobs_get_their_own_cores_and_gpus(machine):
     assert divide_machine(3, 1, "auto") == [
-        Share(1, cores, {"OMP_NUM_THREADS": "2", "CUDA_VISIBLE_DEVICES": gpu})
+        Slot(1, cores, {"OMP_NUM_THREADS": "2", "CUDA_VISIBLE_DEVICES": gpu})
         for cores, gpu in [((4, 5), "0"), ((6, 7), "2"), ((8, 9), "3")]
     ]
-    assert divide_machine(2, 1, "cuda:1")[1] == Share(1, (8, 9, 10, 11), {"OMP_NUM_THREADS": "4"})
-    assert divide_machine(2, 2, "cpu")[0] == Share(2, (4, 5, 6, 7), {"OMP_NUM_THREADS": "2"})
+    assert divide_machine(2, 1, "cuda:1")[1] == Slot(1, (8, 9, 10, 11), {"OMP_NUM_THREADS": "4"})
+    assert divide_machine(2, 2, "cpu")[0] == Slot(2, (4, 5, 6, 7), {"OMP_NUM_THREADS": "2"})
     with pytest.raises(UsageError, match="a GPU for each"):
         divide_machine(1, 2, "cuda:1")
     with pytest.raises(UsageError, match="needs 4 GPUs, and torch sees 3"):
@@ -221,9 +220,9 @@ def test_jobs_run_side_by_side_and_never_on_one_share(cli, write, machine, monke
 
 
 def test_a_command_runs_in_its_own_process_and_its_failure_is_reported(capfd):
-    launch(["--version"], Share(), StopRequest())
+    launch(["--version"], Slot(), StopRequest())
     with pytest.raises(RunError, match="`compare` failed"):
-        launch(["compare", "absent.json"], Share(), StopRequest(), label="first")
+        launch(["compare", "absent.json"], Slot(), StopRequest(), label="first")
     assert re.search("^first: .*absent.json", capfd.readouterr().err, re.M)
 
 
@@ -232,7 +231,7 @@ def test_a_stop_signal_is_passed_on_and_no_other_run_starts(capfd):
     waits_forever = Job((["train", "--config=never.json"],))
     threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGTERM)).start()
     with pytest.raises(Interrupted, match="Run the sweep again"):
-        sweep_run._run_all({"first": waits_forever, "second": waits_forever}, [Share()])
+        sweep_run._run_all({"first": waits_forever, "second": waits_forever}, [Slot()])
     assert "second" not in capfd.readouterr().err
 
 
@@ -246,5 +245,5 @@ def test_a_second_ctrl_c_ends_a_run_that_will_not_stop():
     )
     job = Job((["train", "--method=stubborn.py:Method"],))
     with pytest.raises(KeyboardInterrupt):
-        sweep_run._run_all({"stubborn": job}, [Share()])
+        sweep_run._run_all({"stubborn": job}, [Slot()])
     assert not Path("outlived").exists()

@@ -10,13 +10,13 @@ import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import sslbench
-from sslbench import Method, plugins
+from sslbench import Method
 from sslbench.data.sources import open_dataset
-from sslbench.settings import merge, validate
+from sslbench.runtime import plugins
+from sslbench.runtime.settings import merge, validate
 from sslbench.training.batches import BatchStream, Plan
-from sslbench.training.config import config_type
+from sslbench.training.config import config_type, default_recipe, recipe_names, recipe_values
 from sslbench.training.monitor import collapse_symptom
-from sslbench.training.recipes import default_recipe, recipe_names, recipe_values
 from sslbench.training.trainer import Trainer, build_method, synchronise_batch_norm
 
 CPU, CUDA, META = map(torch.device, ("cpu", "cuda", "meta"))

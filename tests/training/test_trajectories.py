@@ -11,11 +11,11 @@ import torch
 from torch import nn
 
 import sslbench
-from sslbench import plugins
 from sslbench.methods.carp import CARP
 from sslbench.methods.deepcluster_v2 import DeepClusterV2
 from sslbench.methods.dino import DINO
 from sslbench.methods.swav import SwAV
+from sslbench.runtime import plugins
 
 pytestmark = pytest.mark.golden
 METHODS = {

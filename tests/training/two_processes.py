@@ -3,13 +3,13 @@
 import torch
 
 import sslbench
-from sslbench import distributed
-from sslbench.clustering.distributed_kmeans import distributed_kmeans
-from sslbench.clustering.sinkhorn import balanced_labels
+from sslbench.algorithms.kmeans import distributed_kmeans
+from sslbench.algorithms.sinkhorn import balanced_labels
 from sslbench.methods.carp import carp_loss
 from sslbench.methods.dino import dino_loss, moved_center
 from sslbench.methods.simclr import simclr_loss
 from sslbench.methods.swav import swav_codes, swav_loss
+from sslbench.runtime import distributed
 
 
 def share(tensor):

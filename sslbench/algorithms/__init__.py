@@ -1,0 +1,1 @@
+"""Algorithms on tensors: neighbours, k-means, linear models, metrics and DeepDPM."""

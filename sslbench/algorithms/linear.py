@@ -1,0 +1,213 @@
+"""Linear models in float64: SVMs for all classes at once, and logistic regression."""
+
+import math
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from sslbench.algorithms.rows import Rows, as_tensor
+from sslbench.runtime.errors import RunError
+
+_TOLERANCE = 1e-5
+_MOST_STEPS = 200
+_MOST_HALVINGS = 30
+_FLOAT32_CONDITION = 1e5
+# Values in one block of rows: what a CPU's cache takes, and enough to keep a GPU busy.
+_CPU_BLOCK = 2**16
+_GPU_BLOCK = 2**26
+_ROUND = 50  # L-BFGS iterations between two estimates of the curvature.
+
+
+def fit_svms(rows: Tensor, is_positive: Tensor, cost: float, positive_weight: float) -> Tensor:
+    """Weights (C, D + 1), bias last, of one SVM for each column of ``is_positive`` (N, C).
+
+    Each minimises LIBLINEAR's objective with the squared hinge and a penalised bias,
+    |w|^2 / 2 + sum_i cost_i * max(0, 1 - y_i w.x_i)^2, whose minimum is unique. Newton's method
+    finds it with matrix products that all classes share. Give ``rows`` (N, D) in float64.
+    """
+    rows = torch.nn.functional.pad(rows, (0, 1), value=1.0)
+    signs = is_positive.T.contiguous().to(rows) * 2 - 1
+    costs = torch.where(signs > 0, positive_weight, signs.abs()) * cost
+    if len(rows) >= rows.shape[1]:
+        return _newton(rows, signs, costs)
+    # The weights lie in the span of the rows, so few rows make a small problem.
+    basis, triangle = torch.linalg.qr(rows.T)
+    return _newton(triangle.T.contiguous(), signs, costs).mm(basis.T)
+
+
+def _newton(rows: Tensor, signs: Tensor, costs: Tensor) -> Tensor:
+    """Weights (C, D) for ``rows`` (N, D), with ``signs`` and ``costs`` (C, N)."""
+    weights = rows.new_zeros(len(signs), rows.shape[1])
+    outputs = torch.zeros_like(signs)
+    # A step need only be rough, so float32 finds it, unless the Hessian may be ill-conditioned.
+    condition = 2 * (costs @ rows.norm(dim=1).square()).max()
+    rough = rows.float() if condition < _FLOAT32_CONDITION else rows
+
+    def objective(weights: Tensor, outputs: Tensor) -> Tensor:
+        return _dot(weights, weights) / 2 + _dot(costs, (1 - signs * outputs).relu().square())
+
+    for _ in range(_MOST_STEPS):
+        curvature = 2 * costs * (signs * outputs < 1)
+        gradient = weights + (curvature * (outputs - signs)) @ rows
+        # The penalty makes the gradient's length a bound on the distance from the minimum.
+        is_open = gradient.norm(dim=1, keepdim=True) > _TOLERANCE
+        if not is_open.any():
+            return weights
+        step = _conjugate_gradients(rough, curvature.to(rough), (-gradient * is_open).to(rough))
+        step = step.to(rows)
+        change, size = step @ rows.T, torch.ones_like(weights[:, :1])
+        before = objective(weights, outputs) * (1 + 1e-12)
+        for _ in range(_MOST_HALVINGS):
+            after = objective(weights + size * step, outputs + size * change)
+            too_far = after > before + 0.01 * size * _dot(gradient, step)
+            if not too_far.any():
+                break
+            size[too_far] /= 2
+        weights += size * step
+        outputs += size * change
+    raise RunError(f"The SVMs did not converge in {_MOST_STEPS} steps. Lower svm.cost.")
+
+
+def _conjugate_gradients(rows: Tensor, curvature: Tensor, target: Tensor) -> Tensor:
+    """Roughly solve (I + X' diag(curvature) X) step = target, for each class."""
+    step, residual, direction = torch.zeros_like(target), target.clone(), target.clone()
+    error = _dot(residual, residual)
+    enough = error * 0.05**2
+    for _ in range(_MOST_STEPS):
+        image = direction + (curvature * (direction @ rows.T)) @ rows
+        size = (error / _dot(direction, image)).nan_to_num(0, 0)
+        step += size * direction
+        residual -= size * image
+        before, error = error, _dot(residual, residual)
+        if (error <= enough).all():
+            break
+        direction = residual + (error / before).nan_to_num(0, 0) * direction
+    return step
+
+
+def _dot(a: Tensor, b: Tensor) -> Tensor:
+    return (a * b).sum(1, keepdim=True)
+
+
+class LogisticPath:
+    """Minimises scikit-learn's objective, C * (summed cross-entropy) + |W|^2 / 2.
+
+    The minimum is unique, so each fit starts from those before, and L-BFGS works in coordinates
+    that even out the curvature. Every class from 0 up must occur in ``labels`` (N,).
+    """
+
+    def __init__(self, features: Rows, labels: Tensor, device: torch.device) -> None:
+        count, width = features.shape
+        sizes = labels.bincount()
+        budget = _CPU_BLOCK if device.type == "cpu" else _GPU_BLOCK
+        step = max(64, budget // max(width, len(sizes)))
+        self._rows = [as_tensor(features[i : i + step], device) for i in range(0, count, step)]
+        self._labels = labels.to(device).split(step)
+        self._weights = torch.zeros(len(sizes), width + 1, dtype=torch.float64, device=device)
+        self._weights[:, -1] = sizes.double().log()
+        self._solved: list[tuple[float, Tensor]] = []
+
+    def fit(self, cost: float, iterations: int, tolerance: float = 1e-10) -> tuple[Tensor, bool]:
+        """Weights (classes, D + 1) with the bias last, and whether they reached the minimum.
+
+        ``tolerance`` is about the share of the objective that may be left to gain.
+        """
+        # scikit-learn gives two classes one weight vector, whose penalty is twice that of two.
+        penalty = (2 if len(self._weights) == 2 else 1) / cost
+        self._weights = min(
+            self._guesses(cost), key=lambda w: float(self._objective(w, penalty)[0])
+        )
+        rounds = (min(_ROUND, iterations - done) for done in range(0, iterations, _ROUND))
+        has_converged = any(self._improve(penalty, count, tolerance) for count in rounds)
+        self._solved = [*self._solved[-2:], (math.log(cost), self._weights)]
+        return self._weights, has_converged
+
+    def _guesses(self, cost: float) -> Iterator[Tensor]:
+        """The last solution, and the parabola in log C through the last three."""
+        yield self._weights
+        places = [place for place, _ in self._solved]
+        if len(set(places)) == 3:
+            shares = [
+                math.prod((math.log(cost) - b) / (a - b) for b in places if b != a) for a in places
+            ]
+            yield torch.stack([s * w for s, (_, w) in zip(shares, self._solved, strict=True)]).sum(
+                0
+            )
+
+    def _improve(self, penalty: float, iterations: int, tolerance: float) -> bool:
+        start, (to_weights, to_step) = self._weights, self._coordinates(penalty)
+        step = torch.zeros_like(start)
+        # In these units the objective starts at 1, and its curvature is about 1 too.
+        unit = self._objective(start, penalty)[0].sqrt()
+
+        def objective() -> Tensor:
+            value, gradient = self._objective(start + to_weights(step * unit), penalty)
+            step.grad = to_step(gradient) / unit
+            return value / unit**2
+
+        limit = (tolerance / step.numel()) ** 0.5
+        optimizer = torch.optim.LBFGS(
+            [step],
+            max_iter=iterations,
+            max_eval=10 * iterations,
+            tolerance_grad=limit,
+            tolerance_change=1e-4 * tolerance,
+            line_search_fn="strong_wolfe",
+        )
+        optimizer.step(objective)
+        self._weights = start + to_weights(step * unit)
+        return bool(optimizer.state[step]["n_iter"] < iterations)
+
+    def _blocks(self, weights: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Rows (n, D), their labels (n, 1) and their log-probabilities (n, classes)."""
+        matrix = weights[:, :-1].contiguous().T
+        for stored, labels in zip(self._rows, self._labels, strict=True):
+            rows = stored.double()
+            yield rows, labels[:, None], torch.addmm(weights[:, -1], rows, matrix).log_softmax(1)
+
+    def _objective(self, weights: Tensor, penalty: float) -> tuple[Tensor, Tensor]:
+        """The objective over C, and its gradient."""
+        slope, bias_slope = penalty * weights[:, :-1], torch.zeros_like(weights[:, -1])
+        value = penalty * weights[:, :-1].square().sum() / 2
+        for rows, labels, log_probabilities in self._blocks(weights):
+            own = log_probabilities.gather(1, labels)
+            value -= own.sum()
+            errors = log_probabilities.exp_().scatter_(1, labels, own.expm1())
+            slope.addmm_(errors.T, rows)
+            bias_slope += errors.sum(0)
+        return value, torch.cat([slope, bias_slope[:, None]], 1)
+
+    def _coordinates(
+        self, penalty: float
+    ) -> tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]:
+        """A linear map from a step to a change of weights, and its transpose.
+
+        The Hessian is taken as the Kronecker product of the probabilities' covariance and that of
+        the rows, where a row counts by how unsure its prediction is.
+        """
+        classes, width = len(self._weights), self._weights.shape[1] - 1
+        of_classes = self._weights.new_zeros(classes, classes)
+        of_rows, sums = self._weights.new_zeros(width, width), self._weights.new_zeros(width)
+        origin = self._rows[0].double().mean(0)
+        for rows, _, log_probabilities in self._blocks(self._weights):
+            probabilities = log_probabilities.exp_()
+            of_classes += probabilities.sum(0).diag() - probabilities.T @ probabilities
+            roots = (1 - probabilities.square().sum(1)).clamp_(min=0).sqrt_()
+            weighted = rows.sub_(origin).mul_(roots[:, None])
+            of_rows.addmm_(weighted.T, weighted)
+            sums += roots @ weighted
+        total = of_classes.trace().clamp(min=1e-300)
+        centre = sums / total
+        class_values, class_axes = torch.linalg.eigh(of_classes)
+        row_values, row_axes = torch.linalg.eigh(of_rows / total - centre.outer(centre))
+        class_values = class_values.clamp(min=1e-6 * total / classes)[:, None]
+        curvatures = class_values * row_values.clamp(min=0) + penalty
+        scales = torch.cat([curvatures, class_values], 1).rsqrt()
+        # About the centre, the bias does not interact with the other weights.
+        axes = torch.block_diag(row_axes, total.new_ones(1, 1))
+        axes[-1, :-1] = -(origin + centre) @ row_axes
+        return (
+            lambda step: class_axes @ (step * scales) @ axes.T,
+            lambda gradient: (class_axes.T @ gradient @ axes) * scales,
+        )

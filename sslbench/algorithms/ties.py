@@ -1,0 +1,163 @@
+"""Rankings and votes in which equal cosines count alike, whatever the order of the rows.
+
+A matrix product can round the same sum differently at its edges, so equal rows need not get equal
+scores. Here scores are found in float64 and then rounded, which makes them equal again.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from sslbench.algorithms.kmeans import sample_rows
+from sslbench.algorithms.metrics import places_of_truth
+from sslbench.algorithms.neighbours import nearest_neighbours, weighted_vote
+from sslbench.algorithms.rows import Engine, Rows, as_tensor
+from sslbench.runtime.devices import with_float64
+
+_STEPS = 2**30
+_AT_ONCE = 2**24
+_BANK_ROWS = 4096
+_QUERY_ROWS = 2048
+_COSINE_ERROR = 1e-6  # Of a float32 product of unit rows.
+_COLLAPSED_SHARE = 0.95
+_COLLAPSE_SAMPLE = 1024
+
+
+def rounded(scores: Tensor) -> Tensor:
+    """Float64 scores, without the last digits, which depend on a row's place in a product."""
+    return scores.mul(_STEPS).round_().div_(_STEPS)
+
+
+def distinct_rows(features: NDArray[Any]) -> tuple[NDArray[Any], NDArray[np.intp]]:
+    """The distinct rows (M, D), in an order of their own, and each row's place (N,) among them.
+
+    Assigning these to clusters, and not every row, keeps equal rows together.
+    """
+    rows = np.ascontiguousarray(features)
+    whole = rows.view(np.dtype((np.void, rows[0].nbytes)))[:, 0]
+    _, first, places = np.unique(whole, return_index=True, return_inverse=True)
+    return rows[first], places
+
+
+def are_collapsed(features: Rows) -> bool:
+    """Whether nearly all of (N, D) point one way, as far as a float32 cosine can tell."""
+    rows = _unit(features[sample_rows(len(features), _COLLAPSE_SAMPLE, 0)], torch.device("cpu"))
+    is_same = (rows - rows.median(0).values).square().sum(1) / 2 < _COSINE_ERROR
+    return len(rows) > 1 and bool(is_same.double().mean() >= _COLLAPSED_SHARE)
+
+
+class Ranking(NamedTuple):
+    """The groups of equally ranked rows that hold a positive, best first. Each field is (G,).
+
+    Attributes:
+        starts: how many rows outrank the group.
+        sizes, positives: how many rows it has, and how many of those are positive.
+    """
+
+    starts: NDArray[np.int64]
+    sizes: NDArray[np.int64]
+    positives: NDArray[np.int64]
+
+    @classmethod
+    def of(cls, distances: NDArray[np.int32], positive: NDArray[np.int32]) -> "Ranking":
+        """From the distances of all rows (N,), and those of the positive ones among them."""
+        ordered = np.sort(distances)
+        levels, positives = np.unique(positive, return_counts=True)
+        starts = np.searchsorted(ordered, levels)
+        return cls(starts, np.searchsorted(ordered, levels, "right") - starts, positives)
+
+
+def distances(bank: Rows, queries: Rows, device: torch.device) -> Iterator[NDArray[np.int32]]:
+    """For each query in turn, (N,) whole numbers that rise as the cosine with a row falls."""
+    device = with_float64(device)
+    bank = _unit(bank, device)
+    step = max(1, _AT_ONCE // len(bank))
+    for start in range(0, len(queries), step):
+        cosines = _unit(queries[start : start + step], device) @ bank.T
+        yield from cosines.mul_(-_STEPS).round_().int().cpu().numpy()
+
+
+def knn_hits(
+    bank: Rows,
+    bank_labels: Tensor,
+    queries: Rows,
+    labels: Tensor,
+    ks: Sequence[int],
+    tops: Sequence[int],
+    temperature: float,
+    device: torch.device,
+    engine: Engine = "torch",
+) -> Tensor:
+    """(tops, ks, Q): whether a query's label is among the top classes of its k nearest rows.
+
+    Rows that tie for the last of the k places share them equally. A float32 search settles most
+    queries, and those that it leaves in doubt are done again exactly.
+    """
+    classes = int(max(bank_labels.max(), labels.max())) + 1
+    most = min(max(ks) + 1, len(bank))
+    cosines, rows = nearest_neighbours(bank, queries, most, device=device, engine=engine)
+    cosines, near = cosines.cpu(), bank_labels[rows.cpu()]
+    places = torch.empty(len(ks), len(labels), dtype=torch.long)
+    in_doubt = torch.zeros(len(labels), dtype=torch.bool)
+    limits = torch.tensor(tops)[:, None]
+    step = max(1, min(_QUERY_ROWS, _AT_ONCE // classes))
+    for part in torch.arange(len(labels)).split(step):
+        for index, k in enumerate(ks):
+            votes = weighted_vote(cosines[part, :k], near[part, :k], classes, temperature)
+            places[index, part] = places_of_truth(votes, labels[part])
+            # The most by which rounding, or another choice among tied rows, could move a lead.
+            own = votes.gather(1, labels[part, None])
+            slack = own * (2 * _COSINE_ERROR / temperature + 1e-5)
+            if k < len(bank):
+                is_tied = cosines[part, :k] - cosines[part, k, None] < _COSINE_ERROR
+                weights = ((cosines[part, :k] - cosines[part, :1]) / temperature).exp()
+                slack += 2 * (weights * is_tied).sum(1, keepdim=True)
+            best, worst = (votes > own + slack).sum(1), (votes >= own - slack).sum(1) - 1
+            in_doubt[part] |= ((best < limits) & (worst >= limits)).any(0) & (slack[:, 0] > 0)
+    for part in in_doubt.nonzero()[:, 0].split(step) if in_doubt.any() else ():
+        doubtful = _unit(queries[part.numpy()], with_float64(device))
+        search = _ExactSearch(bank, bank_labels, doubtful, max(ks), classes)
+        for index, k in enumerate(ks):
+            places[index, part] = places_of_truth(search.vote(k, temperature).cpu(), labels[part])
+    return places < limits[..., None]
+
+
+class _ExactSearch:
+    """The nearest rows' cosines and labels (Q, k), and the classes that tie with the last."""
+
+    def __init__(self, bank: Rows, labels: Tensor, queries: Tensor, k: int, classes: int) -> None:
+        self.cosines = queries.new_full((len(queries), k), -torch.inf)
+        self.labels = torch.zeros_like(self.cosines, dtype=torch.long)
+        self.tied = queries.new_zeros(len(queries), classes)
+        for start in range(0, len(bank), _BANK_ROWS):
+            block = slice(start, start + _BANK_ROWS)
+            scores = rounded(queries @ _unit(bank[block], queries.device).T)
+            own = labels[block].to(queries.device).expand_as(scores)
+            best, kept = torch.cat([self.cosines, scores], 1).topk(k)
+            self.tied = self._classes_at(best[:, -1:])
+            self.tied.scatter_add_(1, own, (scores == best[:, -1:]).double())
+            self.cosines, self.labels = best, torch.cat([self.labels, own], 1).gather(1, kept)
+
+    def vote(self, k: int, temperature: float) -> Tensor:
+        """Class scores (Q, classes), as ``weighted_vote`` gives them where nothing ties."""
+        floor = self.cosines[:, k - 1 : k]
+        weights = ((self.cosines - self.cosines[:, :1]) / temperature).exp()
+        is_above, tied = self.cosines > floor, self._classes_at(floor)
+        share = (k - is_above.sum(1, keepdim=True)) / tied.sum(1, keepdim=True)
+        votes = tied * share * weights[:, k - 1 : k]
+        return votes.scatter_add_(1, self.labels, weights * is_above).float()
+
+    def _classes_at(self, cosine: Tensor) -> Tensor:
+        """(Q, classes): how many of the rows so far have exactly this cosine (Q, 1)."""
+        is_equal = (self.cosines == cosine).double()
+        kept = torch.zeros_like(self.tied).scatter_add_(1, self.labels, is_equal)
+        return torch.where(cosine == self.cosines[:, -1:], self.tied, kept)
+
+
+def _unit(rows: Rows, device: torch.device) -> Tensor:
+    rows = as_tensor(rows, device).double()
+    return rows.div_(torch.linalg.vector_norm(rows, dim=1, keepdim=True).clamp_(min=1e-300))

@@ -1,0 +1,1 @@
+"""What ``cluster`` does with features."""

@@ -1,0 +1,159 @@
+"""What a clustering found: a summary, and an offline page of each cluster's images."""
+
+import base64
+import io
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
+from pydantic import BaseModel, Field, JsonValue
+
+from sslbench.algorithms.metrics import cluster_scores
+from sslbench.analysis.items import Items, Label
+from sslbench.reporting.pages import render_page
+from sslbench.runtime.log import progress
+from sslbench.runtime.settings import Settings
+
+Algorithm = Literal["kmeans", "deepdpm", "prototypes"]
+ALGORITHM_TITLES = {"kmeans": "k-means", "deepdpm": "DeepDPM", "prototypes": "trained prototypes"}
+METRIC_TITLES = {"accuracy": "Accuracy", "nmi": "NMI", "ami": "AMI", "ari": "ARI"}
+_SIDE = 128
+_LARGEST_LOSSLESS = 64
+_LEAST_TYPICAL = 2
+_CLASSES_NAMED = 3
+
+
+class Summary(BaseModel):
+    """One clustering.
+
+    Attributes:
+        model, sha256: the encoder's name and hash; None with ``--features``.
+        clusters: how many hold an item.
+        labelled: the items that have a label, over which ``metrics`` are taken, in percent.
+    """
+
+    data: str
+    model: str | None
+    sha256: str | None
+    algorithm: Algorithm
+    settings: dict[str, JsonValue]
+    items: int
+    skipped_images: int
+    clusters: int
+    labelled: int
+    classes: int
+    metrics: dict[str, float]
+
+    def sentence(self) -> str:
+        noun = "row" if self.model is None else "image"
+        features = "" if self.model is None else f" on the features of {self.model}"
+        return (
+            f"{counted(self.items, noun)} of {self.data} in {counted(self.clusters, 'cluster')}, "
+            f"by {ALGORITHM_TITLES[self.algorithm]}{features}."
+        )
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def agreement(items: Items, clusters: NDArray[np.int64]) -> Mapping[str, Any]:
+    """The fields of ``Summary`` that compare clusters with labels. One class gives no metrics."""
+    rows = items.labelled
+    numbers: dict[Label, int] = {}
+    labels = [numbers.setdefault(items.labels[row], len(numbers)) for row in rows]
+    scores = cluster_scores(labels, clusters[rows]) if len(numbers) > 1 else {}
+    metrics = {name: scores[name] for name in METRIC_TITLES if name in scores}
+    return {"labelled": len(rows), "classes": len(numbers), "metrics": metrics}
+
+
+def class_shares(items: Items, rows: NDArray[np.int64], most: int) -> list[tuple[Label, float]]:
+    """The commonest classes among the labelled ``rows``, each with its percentage of them."""
+    counts = Counter(items.labels[row] for row in rows.tolist())
+    del counts[None]
+    return [(label, 100 * count / counts.total()) for label, count in counts.most_common(most)]
+
+
+class GallerySettings(Settings):
+    clusters: int = Field(default=100, ge=1, le=1000)
+    """How many of the largest clusters are shown."""
+    images: int = Field(default=8, ge=1, le=50)
+    """How many of the most typical images stand for each."""
+
+
+@dataclass(frozen=True)
+class _Tile:
+    name: str
+    label: Label
+    confidence: float
+    source: str | None
+
+
+@dataclass(frozen=True)
+class _Section:
+    number: int
+    size: int
+    confidence: float
+    classes: list[tuple[Label, float]]
+    typical: list[_Tile]
+    outlying: list[_Tile]
+
+
+def render_gallery(
+    summary: Summary,
+    items: Items,
+    members: Mapping[int, NDArray[np.int64]],
+    confidence: NDArray[np.float32],
+    settings: GallerySettings,
+) -> str:
+    """``members`` has each cluster's rows from most to least typical, the largest cluster first."""
+
+    def tiles(rows: NDArray[np.int64]) -> list[_Tile]:
+        return [
+            _Tile(
+                str(items.names[row]),
+                items.labels[row],
+                float(confidence[row]),
+                _thumbnail(items.images.load(row)) if items.images else None,
+            )
+            for row in rows.tolist()
+        ]
+
+    shown = list(islice(members.items(), settings.clusters))
+    with progress() as bar:
+        sections = [
+            _Section(
+                number,
+                len(rows),
+                float(confidence[rows].mean()),
+                class_shares(items, rows, _CLASSES_NAMED),
+                tiles(rows[: settings.images]),
+                tiles(rows[settings.images :][-_LEAST_TYPICAL:]),
+            )
+            for number, rows in bar.track(shown, description="Gallery")
+        ]
+    return render_page(
+        "gallery.html",
+        __name__,
+        summary=summary,
+        sections=sections,
+        noun="image" if items.images else "row",
+        metric_titles=METRIC_TITLES,
+        counted=counted,
+    )
+
+
+def _thumbnail(image: Image.Image) -> str:
+    """The central square, which is about what the encoder saw, as a data address."""
+    side = min(_SIDE, *image.size)
+    small = ImageOps.fit(image, (side, side))
+    small.info.clear()  # A photo's comment and colour profile would otherwise travel with it.
+    kind = "png" if side <= _LARGEST_LOSSLESS else "jpeg"
+    encoded = io.BytesIO()
+    small.save(encoded, kind, quality=80)
+    return f"data:image/{kind};base64,{base64.b64encode(encoded.getvalue()).decode()}"

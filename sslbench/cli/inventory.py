@@ -1,0 +1,114 @@
+"""What ``list`` and ``data`` print: the names that the commands take, and the datasets at hand."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+
+from rich.console import Console
+from rich.table import Column, Table
+
+from sslbench.runtime import plugins
+from sslbench.runtime.errors import UsageError
+from sslbench.runtime.files import DATA_VARIABLE, data_root
+from sslbench.runtime.log import logger, printable
+
+_Rows = Iterator[tuple[str, str]]
+
+
+def _methods() -> _Rows:
+    from sslbench.training.config import recipe_names
+    from sslbench.training.method import Method
+
+    for name in plugins.registered("method"):
+        if name == plugins.canonical_name("method", name):
+            kind = plugins.load("method", name, Method)
+            caveat = f" It is {kind.caveat}." if kind.caveat else ""
+            yield name, f"{_summary(kind)}{caveat} Recipes: {', '.join(recipe_names(kind))}."
+
+
+def _benchmarks() -> _Rows:
+    from sslbench.evaluation.benchmark import Benchmark
+    from sslbench.evaluation.suites import catalogue
+    from sslbench.runtime.settings import setting_keys
+
+    for name in plugins.registered("benchmark"):
+        kind = plugins.load("benchmark", name, Benchmark)
+        keys = ", ".join(setting_keys(kind.Config))
+        yield name, _summary(kind) + (f" Settings: {keys}." if keys else "")
+    for name, members in catalogue()["suites"].items():
+        yield name, f"The suite of {', '.join(members)}."
+
+
+def _weights() -> _Rows:
+    from sslbench.releases import RELEASES
+
+    yield "pixels", "Raw pixels, as a baseline."
+    yield "random[:ARCH]", "An untrained network, as a baseline."
+    yield "timm:NAME", "A pretrained model of timm."
+    yield "hf:REPO", "A transformers model on the Hugging Face hub."
+    for name, release in RELEASES.items():
+        browser = " (needs a browser)" if release.browser else ""
+        yield (
+            name,
+            f"The same as {release.same_as}" if release.same_as else release.description + browser,
+        )
+
+
+def _datasets() -> _Rows:
+    from sslbench.data.sources import dataset_names, is_present
+
+    for name in dataset_names():
+        yield name, "present" if is_present(name) else f"absent; see `sslbench data {name}`"
+
+
+def _summary(kind: type) -> str:
+    """The first line of a plugin's docstring, or else of its file's."""
+    return (kind.__doc__ or sys.modules[kind.__module__].__doc__ or "").partition("\n")[0]
+
+
+TOPICS: dict[str, Callable[[], _Rows]] = {
+    "methods": _methods,
+    "benchmarks": _benchmarks,
+    "weights": _weights,
+    "datasets": _datasets,
+}
+
+
+def print_topic(topic: str) -> None:
+    table = Table(Column(topic.capitalize(), no_wrap=True), "", box=None, pad_edge=False)
+    for row in TOPICS[topic]():
+        table.add_row(*row)
+    Console(markup=False, highlight=False, emoji=False).print(table)
+
+
+def print_datasets(sources: Sequence[str], download: bool, skip_corrupt: bool) -> int:
+    """Check these datasets, or else all the named ones, and return the exit status."""
+    from sslbench.data.catalogue import catalogue
+    from sslbench.data.overview import examine
+    from sslbench.data.sources import dataset_name, dataset_names
+
+    if download and not sources:
+        raise UsageError(
+            "Name the datasets to fetch, as in 'sslbench data cifar10 pets --download'. "
+            "Together they are well over 100 GB."
+        )
+    if not sources or any(map(dataset_name, sources)):
+        logger.info(f"Data root: {data_root()} (change it with --data-root or {DATA_VARIABLE})")
+    findings = [
+        examine(source, download=download, skip_corrupt=skip_corrupt)
+        for source in sources or dataset_names()
+    ]
+    if not sources:
+        table = Table("Dataset", "Status", Column("Details", overflow="fold"), box=None)
+        for found in findings:
+            is_absent = found.status == "absent"
+            detail = catalogue()[found.name].in_brief() if is_absent else printable(found.detail)
+            table.add_row(found.name, found.status, detail)
+        Console(markup=False, highlight=False, emoji=False).print(table)
+        logger.info("'sslbench data NAME' tells how to get one, and --download fetches it.")
+        return 0
+    for found in findings:
+        print(printable(f"{found.name} ({found.status}): {found.detail}"))
+    statuses = {found.status for found in findings}
+    if "failed" in statuses:
+        return 1
+    return 2 if "broken" in statuses or (download and "absent" in statuses) else 0

@@ -1,0 +1,120 @@
+"""ImageNet-1k, with its flat validation folder and SimCLR's 1% and 10% lists."""
+
+import gzip
+import tarfile
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from sslbench.data.dataset import Split
+from sslbench.data.decoding import Decoding
+from sslbench.data.files import FileImages
+from sslbench.data.listing import PathList
+from sslbench.data.readers.layouts import (
+    Contents,
+    by_class_name,
+    images_in,
+    lines,
+    on_disk,
+    read_mat,
+    reading,
+    sorted_into_classes,
+)
+from sslbench.data.splitting import Part
+from sslbench.runtime.errors import UsageError
+
+KAGGLE_IMAGES = "ILSVRC/Data/CLS-LOC"
+LISTS = {"train_1pct": "1percent.txt", "train_10pct": "10percent.txt"}
+
+_DEVKIT = "ILSVRC2012_devkit_t12"
+_GROUND_TRUTH = "ILSVRC2012_validation_ground_truth.txt"
+_KAGGLE_LABELS = "LOC_val_solution.csv"
+_SYNSET_LABELS = "imagenet_2012_validation_synset_labels.txt"
+
+
+def read_imagenet(root: Path) -> Contents:
+    images = root if (root / "train").is_dir() else root / KAGGLE_IMAGES
+    test = _validation(root, images)  # First, as it fails sooner.
+    contents = by_class_name(root, sorted_into_classes(images, "train"), test)
+    lists = {split: file for split, name in LISTS.items() if (file := find_list(root, name))}
+    shares = _shares(contents.splits["train"], lists) if lists else {}
+    return replace(contents, splits={**contents.splits, **shares})
+
+
+def find_list(root: Path, name: str) -> Path | None:
+    folders = (root, root / "imagenet_subsets", root.parent / "imagenet_subsets")
+    files = (folder / (name + suffix) for folder in folders for suffix in ("", ".gz"))
+    return next(filter(Path.exists, files), None)
+
+
+def _shares(train: Split, lists: dict[str, Path]) -> dict[str, Split]:
+    """The training images that each list names, in its order."""
+    assert isinstance(train.images, FileImages)
+    row_of = {
+        path.rpartition(b"/")[2]: row for row, path in enumerate(train.images.paths.encoded())
+    }
+    shares = {}
+    for split, file in lists.items():
+        with reading(file):
+            is_packed = file.suffix == ".gz"
+            names = (
+                gzip.decompress(file.read_bytes()).decode().split() if is_packed else lines(file)
+            )
+        rows = np.array([row_of.get(name.encode(), -1) for name in names], np.int64)
+        if (rows >= 0).any():  # A small copy may hold none, and then has no such split.
+            shares[split] = train.select(rows[on_disk(train.images.paths.root, names, rows >= 0)])
+    return shares
+
+
+def _validation(root: Path, images: Path) -> Part:
+    names = images_in(images / "val")
+    if any("/" in name for name in names):
+        return sorted_into_classes(images, "val")
+    wnids = _validation_wnids(root)
+    labels = []
+    for name in names:
+        if (wnid := wnids.get(_serial(name))) is None:
+            raise UsageError(f"{images / 'val' / name} is not in the label file. Move it away.")
+        labels.append(wnid)
+    paths = PathList(images, [f"val/{name}" for name in names])
+    return Part(FileImages(paths, Decoding.AS_STORED), labels)
+
+
+def _serial(name: str) -> int:
+    """1 for ILSVRC2012_val_00000001.JPEG. Matching by it keeps a partial copy's labels right."""
+    digits = name.partition(".")[0].rpartition("_")[2]
+    return int(digits) if digits.isdecimal() else -1
+
+
+def _validation_wnids(root: Path) -> dict[int, str]:
+    """The class of each validation image, by its serial number."""
+    if (file := root / _KAGGLE_LABELS).exists():
+        with reading(file):
+            rows = (line.split(",") for line in lines(file)[1:])
+            return {_serial(image): boxes.split()[0] for image, boxes in rows}
+    if (file := root / _SYNSET_LABELS).exists():
+        return dict(enumerate(lines(file), start=1))
+    for folder in (root / _DEVKIT / "data", root / "devkit" / "data", root):
+        if (folder / _GROUND_TRUTH).exists() and (folder / "meta.mat").exists():
+            with reading(folder):
+                return _from_devkit(
+                    *((folder / n).read_bytes() for n in (_GROUND_TRUTH, "meta.mat"))
+                )
+    if (file := root / f"{_DEVKIT}.tar.gz").exists():
+        with reading(file), tarfile.open(file) as archive:
+            members = [
+                archive.extractfile(f"{_DEVKIT}/data/{n}") for n in (_GROUND_TRUTH, "meta.mat")
+            ]
+            return _from_devkit(*(member.read() for member in members if member))
+    raise UsageError(
+        f"ImageNet's val folder is not sorted into classes, and {root} has no labels for it. "
+        f"Put the whole devkit ({_DEVKIT}.tar.gz) or Kaggle's {_KAGGLE_LABELS} there."
+    )
+
+
+def _from_devkit(ground_truth: bytes, meta: bytes) -> dict[int, str]:
+    # The devkit's class numbers are not in the order of the folders' names.
+    synsets = np.atleast_1d(read_mat(meta)["synsets"])
+    wnid_of = {int(row["ILSVRC2012_ID"]): str(row["WNID"]) for row in synsets}
+    return {serial: wnid_of[int(line)] for serial, line in enumerate(ground_truth.split(), start=1)}

@@ -1,0 +1,85 @@
+"""Random resized crops and flips, of one decoded image or of a batch on the device.
+
+A box is a row of left, top, width, height and flip.
+"""
+
+import math
+from functools import cache
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from torch import Tensor
+
+from sslbench.runtime.devices import full_precision
+
+_ATTEMPTS = 10
+_ASPECTS = (3 / 4, 4 / 3)
+CROP_DRAWS = 2 * _ATTEMPTS + 3
+
+
+def draw_boxes(
+    draws: NDArray[np.float64], size: tuple[int, int], area: tuple[float, float], flip: float
+) -> NDArray[np.int64]:
+    """Boxes (N, 5) distributed as torchvision's ``RandomResizedCrop``, from draws (N, CROP_DRAWS).
+
+    ``size`` is the image's width and height.
+    """
+    width, height = size
+    areas = width * height * (area[0] + (area[1] - area[0]) * draws[:, :_ATTEMPTS])
+    aspects = _ASPECTS[0] * (_ASPECTS[1] / _ASPECTS[0]) ** draws[:, _ATTEMPTS:-3]
+    widths, heights = np.rint(np.sqrt(areas * aspects)), np.rint(np.sqrt(areas / aspects))
+    fits = (widths >= 1) & (widths <= width) & (heights >= 1) & (heights <= height)
+    found, first_fit = fits.any(1), (np.arange(len(draws)), fits.argmax(1))
+    # When no attempt fits, the box is the largest central one of an allowed shape.
+    box_width = np.where(found, widths[first_fit], min(width, round(height * _ASPECTS[1])))
+    box_height = np.where(found, heights[first_fit], min(height, round(width / _ASPECTS[0])))
+    left = np.where(found, draws[:, -3] * (width - box_width + 1), (width - box_width) / 2)
+    top = np.where(found, draws[:, -2] * (height - box_height + 1), (height - box_height) / 2)
+    return np.stack([left, top, box_width, box_height, draws[:, -1] < flip], 1).astype(np.int64)
+
+
+def crop_image(
+    image: Image.Image, box: NDArray[np.int64], size: int, interpolation: str
+) -> NDArray[np.uint8]:
+    """One view as uint8 (size, size, 3)."""
+    left, top, width, height, flip = box.tolist()
+    view = image.crop((left, top, left + width, top + height))
+    view = view.resize((size, size), Image.Resampling[interpolation.upper()])
+    return np.asarray(view.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if flip else view)
+
+
+@full_precision
+def crop_batch(images: Tensor, boxes: Tensor, size: int, interpolation: str) -> Tensor:
+    """Views (N, 3, size, size) of small images (N, 3, H, W) in [0, 1], as two matrix products."""
+    count, _, height, width = images.shape
+    left, top, box_width, box_height, flip = boxes.unbind(1)
+    vertical = _resize_table(height, size, interpolation, images.device)
+    horizontal = _resize_table(width, size, interpolation, images.device)
+    rows = vertical.index_select(0, _table_row(height, top, box_height, 0))
+    columns = horizontal.index_select(0, _table_row(width, left, box_width, flip))
+    # Like Pillow, resize across first, and clip the bicubic overshoot after each pass.
+    across = torch.bmm(images.reshape(count, -1, width), columns.mT).clamp_(0, 1)
+    return (rows[:, None] @ across.view(count, 3, height, size)).clamp_(0, 1)
+
+
+def _table_row(side: int, start: Tensor, length: Tensor, flip: Tensor | int) -> Tensor:
+    return ((length - 1) * (2 * side + 2 - length) // 2 + start) * 2 + flip
+
+
+@cache
+def _resize_table(side: int, size: int, interpolation: str, device: torch.device) -> Tensor:
+    """The (size, side) matrix of every span of a line of pixels, by length, start and flip."""
+    table = torch.zeros(math.comb(side + 1, 2), 2, size, side)
+    span = 0
+    for length in range(1, side + 1):
+        # Resizing the identity reads off Pillow's own filter weights.
+        identity = Image.fromarray(np.eye(length, dtype=np.float32))
+        resized = identity.resize((length, size), Image.Resampling[interpolation.upper()])
+        weights = torch.tensor(np.asarray(resized))
+        for start in range(side - length + 1):
+            table[span, 0, :, start : start + length] = weights
+            span += 1
+    table[:, 1] = table[:, 0].flip(1)
+    return table.flatten(0, 1).to(device, non_blocking=device.type == "cuda")

@@ -1,0 +1,1 @@
+"""From a file to its tensors, and from those to an architecture."""

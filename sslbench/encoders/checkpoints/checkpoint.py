@@ -1,0 +1,309 @@
+"""From a weights file to the backbones in it, and strictly from one of those to an Encoder."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from json import JSONDecodeError, loads
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import ValidationError
+from torch import Tensor, nn
+
+from sslbench.encoders.architectures import SMALL_INPUT_SIZE, backbone_encoder, resnet_encoder
+from sslbench.encoders.backbones import BackboneSettings, build_backbone
+from sslbench.encoders.checkpoints import branches as branching
+from sslbench.encoders.checkpoints.formats import METADATA, SUFFIXES, flatten_tensors, read_file
+from sslbench.encoders.encoder import (
+    COUNTER,
+    INPUT_KEYS,
+    Encoder,
+    EncoderSettings,
+    apply_input_settings,
+)
+from sslbench.encoders.resnets import (
+    Naming,
+    any_of,
+    find_resnets,
+    infer_shape,
+    refuse_other_networks,
+)
+from sslbench.runtime.errors import UsageError, some_of
+from sslbench.runtime.settings import validate
+from sslbench.schema import Budget, Model
+
+OWN_FORMAT = "sslbench"
+OWN_VERSION = 1
+RUN_CHECKPOINT = "checkpoint.pth"
+_RUN_FIELDS = ("group", "seed", "step", "history", "caveat", "code")
+_HEADER_FAULTS = (
+    KeyError,
+    TypeError,
+    AttributeError,
+    StopIteration,
+    JSONDecodeError,
+    ValidationError,
+)
+_EXTRA_TOKEN = r"(?!mask_token)\w+_tokens?$"  # A register or distillation token changes the output.
+
+
+@dataclass
+class Checkpoint:
+    """A file's tensors, and what is known of the backbones among them.
+
+    Attributes:
+        settings: ``EncoderSettings`` keys that the file, its release or the user has set.
+        record: the fields of ``Model`` that come from the file.
+        branches: from each backbone's name to its prefix in ``tensors``.
+        default: the branch that the authors evaluate, if that is known.
+        backbone: the architecture, where it is declared. Otherwise ``namings`` has each prefix's.
+    """
+
+    label: str
+    format: str
+    tensors: dict[str, Tensor]
+    settings: dict[str, Any]
+    record: dict[str, Any] = field(default_factory=dict)
+    branches: dict[str, str] = field(default_factory=dict)
+    default: str | None = None
+    backbone: BackboneSettings | None = None
+    namings: dict[str, Naming] = field(default_factory=dict)
+
+    def search(self) -> None:
+        """Find the backbones by their structure."""
+        if arch := self.settings.pop("arch", None):
+            self.backbone = BackboneSettings(arch=arch)
+            prefixes = _prefixes_of(build_backbone(self.backbone), self.tensors)
+        else:
+            self.namings = find_resnets(self.tensors)
+            prefixes = list(self.namings)
+        self.branches = branching.name_branches(prefixes)
+        self.default = branching.evaluated_branch(self.branches, self.tensors)
+
+    def choose(self, wanted: str | None) -> str:
+        """The name of the branch that the user asked for, or of the default one."""
+        if not self.branches:
+            raise UsageError(self.why_no_backbone())
+        choices = ", ".join(self.branches)
+        if wanted is not None:
+            matches = branching.matching_branches(self.branches, wanted)
+            if len(matches) == 1:
+                return matches[0]
+            fix = f"Choose from: {choices}." if choices else "It has one backbone: drop --branch."
+            raise UsageError(f"{self.label} has no single branch '{wanted}'. {fix}")
+        if self.default is None:
+            if len(self.branches) == len(self.namings):
+                self._refuse_if_none_loads()
+            raise UsageError(
+                f"{self.label} holds {len(self.branches)} backbones: {choices}. Which one do you "
+                "want? Name it with --branch."
+            )
+        return self.default
+
+    def load(self, branch: str) -> tuple[Encoder, list[str]]:
+        """The encoder of one branch, not yet sealed, and the names of the tensors that it took."""
+        prefix = self.branches[branch]
+        try:
+            if self.backbone:
+                encoder, used = self._load_declared(self.backbone, prefix)
+            else:
+                encoder, used = self._load_resnet(self.namings[prefix], prefix)
+        except UsageError as error:
+            raise UsageError(f"{self.label}: {error}") from None
+        encoder.model = encoder.model.model_copy(update=self.record | {"branch": branch or None})
+        return encoder, used
+
+    def _load_declared(self, backbone: BackboneSettings, prefix: str) -> tuple[Encoder, list[str]]:
+        encoder = backbone_encoder(backbone)
+        apply_input_settings(encoder, self.settings)
+        inside = re.compile(re.escape(prefix) + _own_names(encoder.network))
+        return encoder, load_strictly(encoder.network, self.tensors, prefix.__add__, inside.match)
+
+    def _load_resnet(self, naming: Naming, prefix: str) -> tuple[Encoder, list[str]]:
+        values = {**naming.settings, **self.settings}
+        settings = validate(EncoderSettings, values, "encoder.")
+        tensors = branching.under(prefix, self.tensors)
+        refuse_other_networks(tensors, naming)
+        shape = infer_shape(tensors, naming, settings.depths)
+        with torch.device("meta"):
+            encoder = resnet_encoder(shape, settings)
+        encoder.input_size = SMALL_INPUT_SIZE if shape.kernel == 3 else None
+        apply_input_settings(encoder, {key: values[key] for key in INPUT_KEYS & values.keys()})
+        inside = re.compile(rf"{re.escape(prefix)}({any_of(naming.stem + naming.stages)})\.")
+        return encoder, load_strictly(
+            encoder.network, self.tensors, lambda n: prefix + naming.translate(n), inside.match
+        )
+
+    def _refuse_if_none_loads(self) -> None:
+        """Asking for a branch is no help when each of them would be refused."""
+        errors = []
+        for branch in self.branches:
+            try:
+                self.load(branch)
+            except UsageError as error:
+                errors.append(error)
+            else:
+                return
+        raise errors[0]
+
+    def why_no_backbone(self) -> str:
+        """The message for a file in which ``search`` found nothing."""
+        if not self.tensors:
+            return f"{self.label} is no checkpoint: it holds no tensors. Give a file of weights."
+        groups = some_of(branching.groups_beside("", self.tensors), 6)
+        if self.backbone:
+            return f"{self.label} holds no {self.backbone.arch}, only {groups}. Check encoder.arch."
+        return (
+            f"{self.label} holds no ResNet, only {groups}. Give a file with the backbone; for "
+            "another architecture, such as a ViT, set encoder.arch=timm:NAME, or give a "
+            "transformers model as hf:FOLDER."
+        )
+
+
+def open_checkpoint(path: Path, settings: Mapping[str, Any]) -> Checkpoint:
+    """Read a file, and find its backbones. ``settings`` override what the file says of itself."""
+    kind, content = read_file(path)
+    checkpoint = Checkpoint(str(path), kind, flatten_tensors(content, path), dict(settings))
+    checkpoint.record = {"name": _stem(path), "source": path.name}
+    header = content if isinstance(content, dict) else {}
+    try:
+        if isinstance(header.get("format"), str) and header["format"] == OWN_FORMAT:
+            _read_own_header(checkpoint, header, path)
+            return checkpoint
+        if OWN_FORMAT in (metadata := header.get(METADATA) or {}):
+            _read_export_header(checkpoint, metadata)
+    except _HEADER_FAULTS as error:
+        reason = repr(error).partition("\n")[0]
+        raise UsageError(
+            f"{path} has a damaged sslbench header ({reason}). Copy or export it again."
+        ) from error
+    arguments = header.get("args")
+    if isinstance(arguments, dict) and type(crops := arguments.get("local_crops_number")) is int:
+        checkpoint.record["local_views"] = crops
+    checkpoint.search()
+    return checkpoint
+
+
+def _read_own_header(checkpoint: Checkpoint, header: dict[str, Any], path: Path) -> None:
+    if header["version"] > OWN_VERSION:
+        raise UsageError(f"{path} was written by a later sslbench. Upgrade to read it.")
+    encoder = header["encoder"]
+    checkpoint.format = OWN_FORMAT
+    checkpoint.backbone = validate(BackboneSettings, encoder["backbone"], "backbone.")
+    checkpoint.branches = {name: f"model.{prefix}" for name, prefix in encoder["branches"].items()}
+    checkpoint.default = next(iter(checkpoint.branches))
+    checkpoint.settings = {key: encoder[key] for key in INPUT_KEYS} | checkpoint.settings
+    # A file that was renamed has probably left its run's folder too.
+    is_in_run = path.name.startswith("checkpoint")
+    run = path.absolute().parent.resolve().name if is_in_run else _stem(path)
+    record = {key: header.get(key) for key in _RUN_FIELDS} | {"name": f"{run}-step{header['step']}"}
+    if "setup" in header:
+        record |= {"budget": _budget(header), "init": _public_name(header["config"]["init"])}
+    model = Model.model_validate(record)
+    checkpoint.record |= {key: getattr(model, key) for key in record}
+
+
+def _budget(header: dict[str, Any]) -> Budget:
+    setup, views, history = header["setup"], header["config"]["views"], header["history"]
+    batch, per_epoch = setup["batch_size"] * setup["processes"], setup["batches_per_epoch"]
+    batches = len(history) * per_epoch + header["tally"]["batches"]
+    seconds = sum(batch * per_epoch / record["images_per_second"] for record in history)
+    local = f"+{views['local_views']}x{views['local_size']}" if views["local_views"] else ""
+    return Budget(
+        epochs=batches / per_epoch,
+        images=batches * batch,
+        views=f"2x{views['size']}{local}",
+        seconds=round(seconds + header["tally"]["seconds"], 3),
+        device=header.get("device"),
+        processes=setup["processes"],
+    )
+
+
+def _public_name(weights: str | None) -> str | None:
+    """Without the folders of one machine."""
+    if weights is None or (weights.startswith(("hf:", "timm:")) and weights.count("/") < 2):
+        return weights
+    path = Path(weights)
+    return path.parent.name or path.name if path.name == RUN_CHECKPOINT else path.name
+
+
+def _read_export_header(checkpoint: Checkpoint, metadata: dict[str, str]) -> None:
+    stored = EncoderSettings.model_validate(loads(metadata[OWN_FORMAT]))
+    checkpoint.settings = stored.model_dump(exclude_unset=True) | checkpoint.settings
+    checkpoint.record["caveat"] = metadata.get("caveat")
+
+
+def _stem(path: Path) -> str:
+    """The name without its suffixes, of which ``.pth.tar`` has two."""
+    stem = Path(path.stem)
+    return stem.stem if stem.suffix.lower() in SUFFIXES else stem.name
+
+
+def _own_names(network: nn.Module) -> str:
+    """A pattern for the names that lie in this network, and not in its classifier.
+
+    A layer that is empty here counts too: a file that fills it holds another network.
+    """
+    classifier = getattr(network, "pretrained_cfg", {}).get("classifier") or "fc"
+    heads = [classifier] if isinstance(classifier, str) else classifier
+    layers = any_of(name for name, _ in network.named_children())
+    return rf"(?!({any_of(heads)})\.)(({layers})\.|{_EXTRA_TOKEN})"
+
+
+def _prefixes_of(network: nn.Module, tensors: Mapping[str, Tensor]) -> list[str]:
+    """The prefixes under which most of this network's names are found."""
+    needed = set(network.state_dict())
+    counts = Counter(
+        name[: dot.end()]
+        for name in tensors
+        for dot in re.finditer(r"^|\.", name)
+        if name[dot.end() :] in needed
+    )
+    return [prefix for prefix, count in counts.items() if 2 * count > len(needed)]
+
+
+def load_strictly(
+    network: nn.Module,
+    tensors: Mapping[str, Tensor],
+    stored_name: Callable[[str], str],
+    is_inside: Callable[[str], object],
+) -> list[str]:
+    """Fill ``network``, which may be on the meta device, and return the names that were used.
+
+    Args:
+        stored_name: the name in ``tensors`` of one of the network's own.
+        is_inside: whether a name in ``tensors`` lies in a layer of the backbone, not in a head.
+    """
+    needed = network.state_dict()
+    stored = {name: stored_name(name) for name in needed}
+    used = [name for name in stored.values() if name in tensors]
+    if missing := [n for n in stored.values() if n not in tensors and not n.endswith(COUNTER)]:
+        raise UsageError(f"the backbone lacks {some_of(missing)}. Use a complete checkpoint.")
+    if extra := sorted(filter(is_inside, tensors.keys() - used)):
+        raise UsageError(
+            f"the backbone has tensors that its architecture does not: {some_of(extra)}. It "
+            "cannot be reproduced; if timm has this network, set encoder.arch=timm:NAME."
+        )
+    state = {}
+    for name, like in needed.items():
+        if name.endswith(COUNTER):
+            tensor = tensors.get(stored[name], torch.zeros(())).sum()  # Some are stored as (1,).
+        else:
+            tensor = _checked(stored[name], tensors[stored[name]], like)
+        state[name] = tensor.to(like.dtype, copy=True, memory_format=torch.contiguous_format)
+    network.load_state_dict(state, assign=True)
+    return used
+
+
+def _checked(name: str, tensor: Tensor, like: Tensor) -> Tensor:
+    if tensor.shape != like.shape:
+        problem = f"has the shape {tuple(tensor.shape)}, where {tuple(like.shape)} is needed"
+    elif like.is_floating_point() and (not tensor.is_floating_point() or tensor.itemsize == 1):
+        problem = f"is quantised ({tensor.dtype})"
+    elif not tensor.isfinite().all():
+        problem = "holds NaN or infinity, as after a run that diverged"
+    else:
+        return tensor
+    raise UsageError(f"the tensor {name} {problem}. Use another checkpoint.")

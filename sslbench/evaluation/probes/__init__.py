@@ -1,0 +1,1 @@
+"""What the benchmarks that train linear heads on images share."""

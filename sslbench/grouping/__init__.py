@@ -1,1 +1,0 @@
-"""The ``cluster`` command: groups images, and shows the groups."""

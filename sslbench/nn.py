@@ -1,0 +1,128 @@
+"""The parts that methods are built from. The names in ``__all__`` are public."""
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from sslbench.runtime.devices import full_precision
+
+
+@dataclass(frozen=True)
+class Position:
+    """Where a batch lies in the run. With gradient accumulation, every batch counts."""
+
+    batch: int
+    batches_per_epoch: int
+    epochs: int
+
+    @property
+    def epoch(self) -> int:
+        return self.batch // self.batches_per_epoch
+
+    @property
+    def batch_in_epoch(self) -> int:
+        return self.batch % self.batches_per_epoch
+
+    @property
+    def batches(self) -> int:
+        return self.epochs * self.batches_per_epoch
+
+
+def warmup_cosine(
+    step: int, steps: int, base: float, final: float, warmup_steps: int = 0, start: float = 0.0
+) -> float:
+    """Rise linearly from ``start`` to ``base`` in the warm-up, then go to ``final`` on a cosine."""
+    if step < warmup_steps:
+        return start + (base - start) * step / max(warmup_steps - 1, 1)
+    angle = math.pi * (step - warmup_steps) / (steps - warmup_steps)
+    return final + (base - final) * (1 + math.cos(angle)) / 2
+
+
+def mlp(
+    widths: Sequence[int],
+    activation: Callable[[], nn.Module] = nn.ReLU,
+    batch_norm: bool = True,
+    init_std: float | None = None,
+) -> nn.Sequential:
+    """Linear layers through ``widths``. ``init_std`` asks for normal weights and zero biases."""
+    layers = nn.Sequential()
+    for inputs, outputs in pairwise(widths):
+        if layers:
+            layers.extend([nn.BatchNorm1d(inputs), activation()] if batch_norm else [activation()])
+        linear = nn.Linear(inputs, outputs)
+        if init_std is not None:
+            nn.init.trunc_normal_(linear.weight, std=init_std)
+            nn.init.zeros_(linear.bias)
+        layers.append(linear)
+    return layers
+
+
+@full_precision
+def inner_products(embeddings: Tensor, prototypes: Tensor) -> Tensor:
+    """(..., K) from (..., D) and (K, D). A low temperature would magnify bf16's rounding."""
+    return embeddings @ prototypes.T
+
+
+class Network(nn.Module):
+    """A backbone, a head and, if asked for, K prototypes of the head's output width.
+
+    The prototypes are a plain (K, D) weight: each method has its own way to keep them unit length.
+    """
+
+    def __init__(self, backbone: nn.Module, head: nn.Sequential, prototypes: int = 0) -> None:
+        super().__init__()
+        self.backbone = backbone
+        self.head = head
+        if prototypes:
+            width = [layer for layer in head if isinstance(layer, nn.Linear)][-1].out_features
+            self.prototypes = nn.Linear(width, prototypes, bias=False).weight
+
+    def forward(self, views: Sequence[Tensor]) -> Tensor:
+        """Embeddings (V, N, D) of all views.
+
+        The backbone runs once per resolution and the head once, which sets BatchNorm's statistics.
+        """
+        features = torch.cat([self.backbone(group.flatten(0, 1)) for group in views])
+        embeddings: Tensor = self.head(features)
+        return embeddings.view(-1, views[0].shape[1], embeddings.shape[1])
+
+    def scores(self, embeddings: Tensor) -> Tensor:
+        """Inner products (..., K) of embeddings (..., D) with the normalised prototypes."""
+        return inner_products(embeddings, F.normalize(self.prototypes, dim=1))
+
+    def frozen_copy(self) -> Self:
+        """A teacher: the same weights, with no gradient."""
+        return copy.deepcopy(self).requires_grad_(False)
+
+    @torch.no_grad()
+    def follow(self, student: "Network", momentum: float, position: Position) -> None:
+        """Move this teacher towards the student. The momentum rises to 1 on a cosine.
+
+        Only weights are averaged: the teacher keeps BatchNorm statistics of its own.
+        """
+        current = warmup_cosine(position.batch, position.batches, momentum, 1.0)
+        torch._foreach_lerp_([*self.parameters()], [*student.parameters()], 1 - current)
+
+
+def freeze(weight: Tensor, epochs: float, position: Position) -> None:
+    """Keep a weight out of the first epochs' steps. A zero gradient would still decay it."""
+    if position.batch < epochs * position.batches_per_epoch:
+        weight.grad = None
+
+
+def pair_weights(views: int, like: Tensor) -> Tensor:
+    """(V, 2) weights that average over the 2 (V - 1) pairs of view and global view."""
+    return (1 - torch.eye(views, 2, dtype=like.dtype, device=like.device)) / (2 * (views - 1))
+
+
+def cross_entropy_over_pairs(logits: Tensor, targets: Tensor) -> Tensor:
+    """The mean cross-entropy of logits (V, N, K) against the global views' targets (2, N, K)."""
+    losses = -logits.log_softmax(-1).flatten(1) @ targets.flatten(1).T / logits.shape[1]
+    return (losses * pair_weights(len(logits), logits)).sum()

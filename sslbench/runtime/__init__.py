@@ -1,0 +1,1 @@
+"""Errors, settings, devices, processes, signals, files and logging."""

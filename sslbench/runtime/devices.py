@@ -1,0 +1,99 @@
+"""The device: moving data to it without waiting, its generator, precision and memory."""
+
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import wraps
+from typing import Any, Literal, ParamSpec, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from sslbench.runtime.distributed import local_processes
+from sslbench.runtime.errors import UsageError
+
+Precision = Literal["auto", "fp64", "fp32", "bf16", "fp16"]
+_HALVES = (torch.float16, torch.bfloat16)
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
+
+
+def to_device(values: Tensor | NDArray[Any], device: torch.device) -> Tensor:
+    """Copy host values to the device. To a CUDA device, the copy joins its queue of work."""
+    tensor = torch.as_tensor(values)
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def seed_generators(device: torch.device, *key: int) -> None:
+    """Set the global generators from a key, so that no random state needs saving."""
+    seed = int(np.random.SeedSequence(key).generate_state(1, np.uint64)[0])
+    torch.default_generator.manual_seed(seed)
+    if device.type in ("cuda", "mps"):
+        torch.get_device_module(device).manual_seed(seed)
+
+
+def network_dtype(precision: Precision, device: torch.device) -> torch.dtype:
+    """``auto`` is bf16 on a GPU that has it, fp16 on an older one, and fp32 elsewhere."""
+    if precision == "auto" and device.type == "cuda":
+        precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    if precision == "fp64" and device.type == "mps":
+        raise UsageError("Apple's GPUs have no float64. Use precision=fp32, or --device cpu.")
+    dtypes = {"fp64": torch.float64, "bf16": torch.bfloat16, "fp16": torch.float16}
+    return dtypes.get(precision, torch.float32)
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
+    """Mixed precision in ``dtype``; float32 and float64 turn it off."""
+    if not torch.amp.autocast_mode.is_autocast_available(device.type):
+        return nullcontext()
+    if dtype not in _HALVES:
+        return torch.autocast(device.type, enabled=False)
+    return torch.autocast(device.type, dtype)
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+
+
+def with_float64(device: torch.device) -> torch.device:
+    """The device itself, or the CPU in place of Apple's GPUs, which have no float64."""
+    return torch.device("cpu") if device.type == "mps" else device
+
+
+def upcast(tensor: Tensor) -> Tensor:
+    """Half precision as float32. Unlike ``float()``, this leaves float64 alone."""
+    return tensor.float() if tensor.dtype in _HALVES else tensor
+
+
+def full_precision(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    """Run a loss outside autocast, with half-precision arguments in float32. Float64 is kept."""
+
+    def promote(value: Any) -> Any:
+        return upcast(value) if isinstance(value, Tensor) else value
+
+    @wraps(function)
+    def promoted(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+        device = next(v.device for v in (*args, *kwargs.values()) if isinstance(v, Tensor))
+        with autocast(device, torch.float32):
+            return function(*map(promote, args), **{k: promote(v) for k, v in kwargs.items()})
+
+    return promoted
+
+
+def require_memory(needed: int, device: torch.device, what: str, advice: str) -> None:
+    """``needed`` is a lower bound, in bytes, for each process."""
+    if device.type == "cuda":
+        total = torch.cuda.get_device_properties(device).total_memory
+    elif hasattr(os, "sysconf"):
+        total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // local_processes()
+    else:
+        return
+    if needed > total:
+        raise UsageError(
+            f"{what} needs at least {needed / 1e9:,.1f} GB, and a process has "
+            f"{total / 1e9:,.1f} GB on {device}. {advice}"
+        )

@@ -1,0 +1,97 @@
+"""The logger ``sslbench``, and progress bars. Only the first process speaks."""
+
+import logging
+import os
+from typing import Any
+
+from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    TaskID,
+    TextColumn,
+    TimeRemainingColumn,
+)
+
+SECONDS_BETWEEN_LINES = 15.0
+
+# No markup or emoji codes: messages quote users' paths and names.
+stderr = Console(stderr=True, markup=False, highlight=False, emoji=False)
+
+
+def printable(text: str) -> str:
+    """Spell out control characters but the newline, so that a name cannot drive the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def is_rank_zero() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def _admit(record: logging.LogRecord) -> bool:
+    record.msg, record.args = printable(record.getMessage()), ()
+    return is_rank_zero()
+
+
+logger = logging.getLogger("sslbench")
+logger.addFilter(_admit)
+
+
+class _ConsoleHandler(logging.Handler):
+    """Through rich, so that messages stay above a progress bar. No line is wrapped or decorated."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if _admit(record):
+            is_warning = record.levelno >= logging.WARNING
+            text = f"Warning: {record.msg}" if is_warning else record.msg
+            stderr.print(text, style="yellow" if is_warning else None, soft_wrap=True)
+
+
+def log_to_stderr() -> None:
+    """Show every message, as the command line does."""
+    logger.handlers, logger.propagate = [_ConsoleHandler()], False
+    logger.setLevel(logging.INFO)
+
+
+def duration(seconds: float) -> str:
+    """A rough time, in the unit that suits it."""
+    for unit, size, most in (("s", 1, 90), ("min", 60, 90)):
+        if seconds < most * size:
+            return f"{max(round(seconds / size), 1)} {unit}"
+    return f"{seconds / 3600:,.1f} h"
+
+
+class _Progress(Progress):
+    """Where no bar is drawn, as in a log, it writes a line now and then."""
+
+    told_at = 0.0
+
+    def advance(self, task_id: TaskID, advance: float = 1) -> None:
+        self.update(task_id, advance=advance)
+
+    def update(self, task_id: TaskID, **changes: Any) -> None:
+        super().update(task_id, **changes)
+        task, now = self._tasks[task_id], self.get_time()
+        start = task.start_time or now
+        # Lines thin out as the work goes on, so that a day's log stays short.
+        pause = min(max(SECONDS_BETWEEN_LINES, (now - start) / 4), 20 * SECONDS_BETWEEN_LINES)
+        if self.disable and not task.finished and now - max(self.told_at, start) >= pause:
+            self.told_at = now
+            total = f" of {task.total:,.0f}" if task.total else ""
+            left = f", about {duration(task.time_remaining)} left" if task.time_remaining else ""
+            logger.info(f"{task.description}: {task.completed:,.0f}{total}{left}")
+
+
+def progress() -> Progress:
+    """A count and the time left: a bar on a terminal, and lines elsewhere."""
+    return _Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(bar_width=None),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(),
+        console=stderr,
+        transient=True,
+        speed_estimate_period=120,
+        disable=not (stderr.is_terminal and is_rank_zero()),
+    )

@@ -1,0 +1,100 @@
+"""Finding methods and benchmarks, by registered name or as ``FILE.py:Class``."""
+
+import hashlib
+import importlib.util
+import sys
+from importlib.machinery import ModuleSpec
+from importlib.metadata import entry_points
+from pathlib import Path
+from types import ModuleType
+from typing import Literal, TypeVar
+
+from sslbench.runtime.errors import UsageError, unknown_name
+
+Kind = Literal["method", "benchmark"]
+PluginT = TypeVar("PluginT")
+
+
+_opened: dict[str, set[str]] = {}
+"""The latest file's folder, which ends ``sys.path``, and the modules that were there before it."""
+
+
+def registered(kind: Kind) -> list[str]:
+    """The names in the entry-point group ``sslbench.methods`` or ``sslbench.benchmarks``."""
+    return sorted(entry_points(group=f"sslbench.{kind}s").names)
+
+
+def is_file_reference(reference: str) -> bool:
+    return reference.rpartition(":")[0].endswith(".py")
+
+
+def canonical_name(kind: Kind, reference: str) -> str:
+    """One spelling for what has several: the longest of its registered names."""
+    if is_file_reference(reference):
+        return reference
+    points = entry_points(group=f"sslbench.{kind}s")
+    aliases = points.select(value=points[reference.lower()].value).names
+    return max(sorted(aliases), key=len)
+
+
+def load(kind: Kind, reference: str, base: type[PluginT]) -> type[PluginT]:
+    """The subclass of ``base`` that ``reference`` names."""
+    if reference.endswith(".py"):
+        raise UsageError(f"Name the {kind}'s class too, as in {reference}:ClassName.")
+    file, _, class_name = reference.rpartition(":")
+    if is_file_reference(reference):
+        members = vars(_import_file(Path(file).expanduser()))
+        if class_name not in members:
+            classes = [name for name, member in members.items() if isinstance(member, type)]
+            raise unknown_name(f"class in {file}", class_name, classes)
+        found = members[class_name]
+    elif reference.lower() in registered(kind):
+        found = entry_points(group=f"sslbench.{kind}s")[reference.lower()].load()
+    else:
+        raise unknown_name(kind, reference, registered(kind))
+    if not (isinstance(found, type) and issubclass(found, base)):
+        raise UsageError(f"{reference} is no {kind}. Derive it from sslbench.{base.__name__}.")
+    return found
+
+
+def _import_file(path: Path) -> ModuleType:
+    if not path.is_file():
+        raise UsageError(f"There is no file {path}. Check the path.")
+    path = path.resolve()
+    _open_folder(path.parent)
+    # In a package of its own, a user's `random.py` shadows nothing, and `from . import` works.
+    package = f"sslbench_plugin_{hashlib.sha256(bytes(path.parent)).hexdigest()[:12]}"
+    spec = ModuleSpec(package, None, is_package=True)
+    spec.submodule_search_locations = [str(path.parent)]
+    sys.modules[package] = importlib.util.module_from_spec(spec)
+    own = importlib.util.spec_from_file_location(f"{package}.{path.stem.replace('.', '_')}", path)
+    assert own is not None
+    module = sys.modules[own.name] = importlib.util.module_from_spec(own)
+    # Python's compiled copies miss an edit within the same second, so none is made.
+    before, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    try:
+        exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    finally:
+        sys.dont_write_bytecode = before
+    return module
+
+
+def _open_folder(folder: Path) -> None:
+    """The last file's siblings are forgotten: they may share these names, or have been edited."""
+    for last, earlier in _opened.items():
+        for name in [name for name in sys.modules.keys() - earlier if _is_in(name, Path(last))]:
+            del sys.modules[name]
+        if sys.path[-1] == last:
+            sys.path.pop()
+    _opened.clear()
+    _opened[str(folder)] = set(sys.modules)
+    sys.path.append(str(folder))
+    importlib.invalidate_caches()
+
+
+def _is_in(module: str, folder: Path) -> bool:
+    """Whether the module was found in this folder, and not in an environment that lies below it."""
+    top = getattr(sys.modules.get(module.partition(".")[0]), "__dict__", {})
+    places = [*top.get("__path__", ()), top.get("__file__") or ""]
+    is_ours = module.partition(".")[0] == "sslbench"
+    return not is_ours and any(folder in (Path(place), Path(place).parent) for place in places)

@@ -1,0 +1,53 @@
+"""Turning Ctrl-C and SIGTERM into a request to stop at the end of the step."""
+
+import os
+import signal
+import threading
+from types import FrameType
+from typing import Any, Self
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+PARENT_VARIABLE = "SSLBENCH_STOP_WITH_STDIN"
+
+
+def stop_with_parent() -> None:
+    """In a sweep's child, take the end of stdin for SIGTERM: a killed parent can send no signal."""
+
+    def watch() -> None:
+        os.read(0, 1)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    if os.environ.pop(PARENT_VARIABLE, None):
+        threading.Thread(target=watch, daemon=True).start()
+
+
+class StopRequest:
+    """Within its block, ``signal_number`` is that of the stop signal received, or 0.
+
+    Launchers pass SIGTERM on more than once, but a second Ctrl-C is a person who won't wait. That
+    raises KeyboardInterrupt, and sets ``is_urgent`` for other threads.
+    """
+
+    def __init__(self) -> None:
+        self.signal_number = 0
+        self._interrupts = 0
+        self._previous: dict[int, Any] = {}
+
+    @property
+    def is_urgent(self) -> bool:
+        return self._interrupts > 1
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            self._previous = {number: signal.signal(number, self._receive) for number in _SIGNALS}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+
+    def _receive(self, number: int, _: FrameType | None) -> None:
+        self.signal_number = number
+        self._interrupts += number == signal.SIGINT
+        if self.is_urgent:
+            raise KeyboardInterrupt

@@ -1,1 +1,0 @@
-"""What the benchmarks that train on images share."""

@@ -1,0 +1,29 @@
+"""A toy problem, and a way to look at the weights that a benchmark trains."""
+
+import copy
+import runpy
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from sslbench.evaluation.probes import fitting
+
+
+@pytest.fixture(scope="session")
+def toy():
+    """The functions of toy.py, which is also the script that torchrun starts."""
+    return SimpleNamespace(**runpy.run_path(str(Path(__file__).with_name("toy.py"))))
+
+
+@pytest.fixture
+def tested(monkeypatch):
+    """Receives a copy of the classifier each time that one is tested."""
+    models, mark = [], fitting.mark
+
+    def spy(model, *arguments):
+        models.append(copy.deepcopy(model))
+        return mark(model, *arguments)
+
+    monkeypatch.setattr(fitting, "mark", spy)
+    return models
