@@ -10,18 +10,23 @@ from numpy.typing import NDArray
 from pydantic import Field, JsonValue, PositiveInt
 from torch import Tensor
 
-from sslbench.algorithms.kmeans import sample_rows
-from sslbench.algorithms.rows import as_tensor
-from sslbench.algorithms.ties import distances
-from sslbench.data.dataset import Dataset, Split
-from sslbench.data.readers.instances import SCENE_DIGITS
-from sslbench.data.sources import open_dataset
-from sslbench.data.views.fixed import Squash
-from sslbench.encoders.extraction import Request
-from sslbench.evaluation.benchmark import Arrays, Benchmark, Context, NotApplicable, Outcome, Seed
-from sslbench.runtime.errors import UsageError
-from sslbench.runtime.files import absolute
+from sslbench import Benchmark, Context, NotApplicable, Outcome, Request, UsageError
+from sslbench.scoring import (
+    Arrays,
+    Dataset,
+    Seed,
+    Split,
+    Squash,
+    as_tensor,
+    cosine_distances,
+    open_dataset,
+    sample_rows,
+)
 
+__all__ = ["CopyDetection"]
+
+SCENE_DIGITS = 4
+"""How many characters of its name a copy shares with its original."""
 _EIGENVALUE_FLOOR = 1e-5
 
 
@@ -59,6 +64,7 @@ class CopyDetection(Benchmark):
         seed: Seed = 0
 
     config: Config
+    default_datasets = ("copydays",)
 
     def requests(self, dataset: Dataset) -> dict[str, Request]:
         view = Squash(self.config.size)
@@ -107,7 +113,7 @@ class CopyDetection(Benchmark):
         if self.config.whitening:
             reference = _joined(arrays, "whitening")
             database, queries = whitened(database, reference), whitened(queries, reference)
-        rows = zip(distances(database, queries, context.device), originals, strict=True)
+        rows = zip(cosine_distances(database, queries, context.device), originals, strict=True)
         metric = context.resampler.mean([copy_precision(*row, self.config.top) for row in rows])
 
         # The fingerprint tells which images these were; a path would mean nothing elsewhere.
@@ -128,7 +134,11 @@ class CopyDetection(Benchmark):
         used = dict.fromkeys(("distractor", "whitening"), "")
         for name, (_, source) in self._extras().items():
             count = sum(len(rows) for key, rows in arrays.items() if _is_part(key, (name,)))
-            origin = absolute(source).name if isinstance(source, Path) else f"{name}_features"
+            origin = (
+                source.expanduser().resolve().name
+                if isinstance(source, Path)
+                else f"{name}_features"
+            )
             used[name] = f"{count:,} images of {origin}"
         others = f"the {used['distractor']} as" if used["distractor"] else "no"
         whitening = f", whitened on the {used['whitening']}" if used["whitening"] else ""

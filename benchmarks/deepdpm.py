@@ -5,18 +5,10 @@ from collections.abc import Collection
 import numpy as np
 from pydantic import Field
 
-from sslbench.algorithms.deepdpm import DeepDPMSettings, fit_deepdpm
-from sslbench.algorithms.metrics import item_scores
-from sslbench.algorithms.ties import distinct_rows
-from sslbench.evaluation.benchmark import (
-    Arrays,
-    Benchmark,
-    Context,
-    NotApplicable,
-    Outcome,
-    class_indices,
-)
-from sslbench.schema import Metric
+from sslbench import Benchmark, Context, Metric, NotApplicable, Outcome
+from sslbench.scoring import Arrays, DeepDPMSettings, class_indices, distinct_rows, fit_deepdpm
+
+__all__ = ["DeepDPM"]
 
 
 class DeepDPM(Benchmark):
@@ -28,6 +20,8 @@ class DeepDPM(Benchmark):
         seed: int = Field(default=0, ge=0, lt=2**31)
 
     config: Config
+    default_datasets = ("cifar10", "stl10")
+    repeat_setting = "fits"
     incidental = ("seed",)
 
     def array_names(self, available: Collection[str]) -> tuple[str, ...]:
@@ -49,11 +43,8 @@ class DeepDPM(Benchmark):
                 arrays[f"{fitted}features"], self.config, seed=seed, device=context.device
             )
             found.append(float(model.clusters))
-            fits.append(item_scores(labels, model.assign(distinct)[0].numpy()[places]))
-        metrics = {
-            name: context.resampler.mean([fit[name] for fit in fits], signed=name in ("ami", "ari"))
-            for name in ("accuracy", "nmi", "ami", "ari")
-        }
+            fits.append(model.assign(distinct)[0].numpy()[places])
+        metrics = context.resampler.clustering(labels, fits)
         metrics["clusters"] = Metric(
             value=float(np.mean(found)), unit="clusters", runs=found if len(found) > 1 else None
         )

@@ -11,21 +11,18 @@ from pydantic import Field, PositiveInt
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 
-from sslbench.algorithms.ties import rounded
-from sslbench.data.dataset import Dataset
-from sslbench.data.splitting import places_in_class
-from sslbench.encoders.extraction import Request
-from sslbench.evaluation.benchmark import (
+from sslbench import Benchmark, Context, Outcome, Request, UsageError
+from sslbench.scoring import (
     Arrays,
-    Benchmark,
-    Context,
-    Outcome,
+    Dataset,
     Seed,
     class_indices,
     labelled_split,
     require_two_classes,
+    rounded,
 )
-from sslbench.runtime.errors import UsageError
+
+__all__ = ["FewShotLogistic"]
 
 _DRAWN_ARRAYS = ("shots_features", "shots_rows", "train_labels", "test_features", "test_labels")
 
@@ -35,12 +32,13 @@ def mieb_draws(labels: NDArray[Any], shots: int, runs: int, seed: int) -> list[N
 
     MIEB reseeds its generator for each run, so one permutation is applied over and over.
     """
-    _, [classes] = class_indices(labels)
+    names, [classes] = class_indices(labels)
     shuffle = np.random.RandomState(seed).permutation(len(labels))
     order, draws = np.arange(len(labels)), []
     for _ in range(runs):
         order = order[shuffle]
-        draws.append(order[places_in_class(classes[order], np.arange(len(order))) < shots])
+        firsts = [np.flatnonzero(classes[order] == label)[:shots] for label in range(len(names))]
+        draws.append(order[np.sort(np.concatenate(firsts))])
     return draws
 
 
@@ -55,6 +53,8 @@ class FewShotLogistic(Benchmark):
         seed: Seed = 42
 
     config: Config
+    default_datasets = ("cifar10",)
+    repeat_setting = "runs"
 
     def requests(self, dataset: Dataset) -> dict[str, Request]:
         train, test = (labelled_split(dataset, name) for name in ("train", "test"))

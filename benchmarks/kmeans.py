@@ -1,27 +1,48 @@
 """Spherical k-means on standardised features, scored against the test labels."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from typing import Any
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
 from pydantic import Field, JsonValue, PositiveInt
+from torch import Tensor
 
-from sslbench.algorithms.kmeans import assign, sample_rows, spherical_kmeans, standardiser
-from sslbench.algorithms.metrics import item_scores
-from sslbench.algorithms.rows import Engine, pick_engine
-from sslbench.algorithms.ties import distinct_rows
-from sslbench.data.dataset import Dataset
-from sslbench.data.views.fixed import CentreCrop
-from sslbench.encoders.extraction import Request
-from sslbench.evaluation.benchmark import (
+from sslbench import Benchmark, CentreCrop, Context, NotApplicable, Outcome, Request
+from sslbench.scoring import (
     Arrays,
-    Benchmark,
-    Context,
-    NotApplicable,
-    Outcome,
+    Dataset,
+    Engine,
     Seed,
+    as_tensor,
     class_indices,
+    distinct_rows,
     labelled_split,
+    nearest_centroids,
+    pick_engine,
+    sample_rows,
+    spherical_kmeans,
 )
+
+__all__ = ["KMeans"]
+
+
+def standardiser(
+    features: Tensor | NDArray[Any], device: torch.device | None = None
+) -> Callable[[Any], Tensor]:
+    """The map that gives each column of ``features`` (N, D) mean 0 and, unless constant, std 1."""
+    total, squares = torch.zeros(2, features.shape[1], dtype=torch.float64)
+    origin = as_tensor(features[:1]).cpu().double()  # Keeps a constant column exactly constant.
+    for start in range(0, len(features), 1024):
+        block = as_tensor(features[start : start + 1024]).cpu() - origin
+        total += block.sum(0)
+        squares += block.square_().sum(0)
+    mean = total / len(features)
+    spread = (squares / len(features) - mean**2).clamp(min=0).sqrt().float()
+    centre = (origin + mean).float().to(device)
+    scale = spread.masked_fill(spread == 0, 1).to(device)
+    return lambda rows: (as_tensor(rows, centre.device) - centre).div_(scale)
 
 
 class KMeans(Benchmark):
@@ -41,6 +62,9 @@ class KMeans(Benchmark):
         engine: Engine = "auto"
 
     config: Config
+    default_datasets = ("cifar10", "cifar100", "gtsrb", "imagenet")
+    dataset_settings = {"imagenet": {"fit_split": "train_10pct"}, "gtsrb": {"clusters": 100}}
+    repeat_setting = "fits"
     incidental = ("seed", "engine")
 
     def requests(self, dataset: Dataset) -> dict[str, Request]:
@@ -77,12 +101,9 @@ class KMeans(Benchmark):
                 seed=seed,
                 engine=engine,
             )
-            fits.append(item_scores(labels, assign(test, centroids).cpu().numpy()[places]))
+            fits.append(nearest_centroids(test, centroids).cpu().numpy()[places])
 
-        metrics = {
-            name: context.resampler.mean([fit[name] for fit in fits], signed=name in ("ami", "ari"))
-            for name in fits[0]
-        }
+        metrics = context.resampler.clustering(labels, fits)
         notes = []
         if clusters > len(train):
             notes.append(

@@ -3,20 +3,30 @@
 import torch
 from pydantic import PositiveFloat
 
-from sslbench.algorithms.rows import Engine, pick_engine
-from sslbench.algorithms.ties import knn_hits
-from sslbench.evaluation.benchmark import (
+from sslbench import Benchmark, Context, NotApplicable, Outcome
+from sslbench.scoring import (
     Arrays,
-    Benchmark,
-    Context,
     Counts,
-    NotApplicable,
-    Outcome,
+    Engine,
     class_indices,
+    knn_hits,
+    pick_engine,
     require_two_classes,
 )
 
+__all__ = ["KNN"]
+
 HEADLINE_K = 20
+_TRANSFER_SETS = (
+    "pets",
+    "flowers102",
+    "aircraft",
+    "cars",
+    "country211",
+    "food101",
+    "stl10",
+    "gtsrb",
+)
 
 
 class KNN(Benchmark):
@@ -28,6 +38,8 @@ class KNN(Benchmark):
         engine: Engine = "auto"
 
     config: Config
+    default_datasets = (*_TRANSFER_SETS, "imagenet")
+    dataset_means = {"mean_of_8": _TRANSFER_SETS}
     incidental = ("engine",)
 
     def score(self, arrays: Arrays, context: Context) -> Outcome:

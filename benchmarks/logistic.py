@@ -1,39 +1,32 @@
 """DINOv2's logistic regression on frozen features (Oquab et al. 2023, arXiv 2304.07193)."""
 
-from collections.abc import Iterator
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from sslbench.algorithms.linear import LogisticPath
-from sslbench.algorithms.metrics import places_of_truth
-from sslbench.algorithms.rows import Rows, as_tensor, row_blocks
-from sslbench.algorithms.ties import rounded
-from sslbench.data.dataset import Dataset
-from sslbench.data.views.fixed import CentreCrop
-from sslbench.encoders.extraction import Request
-from sslbench.evaluation.benchmark import (
+from sslbench import Benchmark, CentreCrop, Context, Metric, NotApplicable, Outcome, Request
+from sslbench.scoring import (
     Arrays,
-    Benchmark,
-    Context,
-    NotApplicable,
-    Outcome,
+    Dataset,
+    LogisticPath,
     Seed,
     class_indices,
     labelled_split,
+    places_of_truth,
+    progress,
     require_two_classes,
 )
-from sslbench.runtime.devices import require_memory, with_float64
-from sslbench.runtime.log import progress
-from sslbench.schema import Metric
+
+__all__ = ["Logistic"]
 
 GRID = tuple(10 ** (power / 4) for power in range(-24, 21))
 _HELD_OUT_ONE_IN = 10
 _FEW_HELD_OUT = 100
-_CHOICE_TOLERANCE, _FINAL_TOLERANCE = 1e-7, 1e-10
+_CHOICE_TOLERANCE = 1e-7
 
 
 class Logistic(Benchmark):
@@ -54,6 +47,7 @@ class Logistic(Benchmark):
         """Decides which training images are held out."""
 
     config: Config
+    default_datasets = ("cifar10",)
 
     def requests(self, dataset: Dataset) -> dict[str, Request]:
         view = CentreCrop("bicubic", resize=224)
@@ -63,24 +57,19 @@ class Logistic(Benchmark):
         classes, (train, test) = class_indices(arrays["train_labels"], arrays["test_labels"])
         require_two_classes(train=train, test=test)
         features, labels = arrays["train_features"], torch.from_numpy(train)
-        device, costs = with_float64(context.device), self.config.costs or GRID
-        require_memory(
-            4 * features.size,
-            device,
-            f"A logistic regression on {len(features):,} images",
-            "Use a device with more memory, or the benchmark linear.",
-        )
-        cost, notes = self._choose(features, labels, costs, device)
-        fit = _Fit(features, labels, len(classes), device)
-        if not fit.solve(cost, self.config.iterations, _FINAL_TOLERANCE):
+        costs = self.config.costs or GRID
+        cost, notes = self._choose(features, labels, costs, context.device)
+        path = LogisticPath(features, labels, context.device)
+        if not path.fit(cost, self.config.iterations):
             notes.append("The fit stopped at logistic.iterations before it had converged.")
-        places = fit.places(arrays["test_features"], torch.from_numpy(test)).numpy()
+        logits = path.logits(arrays["test_features"], len(classes))
+        places = places_of_truth(logits, torch.from_numpy(test)).numpy()
         tops = (1, 5) if len(classes) >= 5 else (1,)
         metrics = {f"top{top}": context.resampler.accuracy(places < top) for top in tops}
         return Outcome(metrics | {"cost": Metric(value=cost, unit="")}, notes=notes)
 
     def _choose(
-        self, features: Rows, labels: Tensor, costs: tuple[float, ...], device: torch.device
+        self, features: NDArray[Any], labels: Tensor, costs: tuple[float, ...], device: torch.device
     ) -> tuple[float, list[str]]:
         """The smallest of the costs that do best on a random tenth of the training images."""
         if len(costs) == 1:
@@ -93,11 +82,12 @@ class Logistic(Benchmark):
                 f"It holds out a tenth of the training images, and {len(labels)} are too few. "
                 "Give it one strength, as in --set logistic.costs=1."
             )
-        fit, correct = _Fit(features[kept], labels[kept], int(labels.max()) + 1, device), []
+        path, correct = LogisticPath(features[kept], labels[kept], device), []
         with progress() as bar:
             for cost in bar.track(costs, description="Choosing logistic's strength"):
-                fit.solve(cost, self.config.iterations, _CHOICE_TOLERANCE)
-                correct.append(int((fit.places(features[held], labels[held]) == 0).sum()))
+                path.fit(cost, self.config.iterations, _CHOICE_TOLERANCE)
+                predicted = path.logits(features[held], int(labels.max()) + 1).argmax(1)
+                correct.append(int((predicted == labels[held]).sum()))
         best = costs[correct.index(max(correct))]
         notes = []
         if len(held) < _FEW_HELD_OUT:
@@ -105,29 +95,3 @@ class Logistic(Benchmark):
         elif best in (costs[0], costs[-1]):
             notes.append(f"The best C, {best:g}, is at an end of logistic.costs.")
         return best, notes
-
-
-class _Fit:
-    """A regression on the classes that have training rows. The others are never predicted."""
-
-    def __init__(self, features: Rows, labels: Tensor, classes: int, device: torch.device) -> None:
-        self._known, dense = labels.unique(return_inverse=True)
-        self._path = LogisticPath(features, dense, device)
-        self._classes = classes
-
-    def solve(self, cost: float, iterations: int, tolerance: float) -> bool:
-        self._weights, has_converged = self._path.fit(cost, iterations, tolerance)
-        return has_converged
-
-    def places(self, features: Rows, labels: Tensor) -> Tensor:
-        """(N,) each label's place among the classes; 0 is the prediction."""
-        blocks = zip(self._logits(features), row_blocks(labels), strict=True)
-        return torch.cat([places_of_truth(logits, torch.as_tensor(own)) for logits, own in blocks])
-
-    def _logits(self, features: Rows) -> Iterator[Tensor]:
-        matrix, bias = self._weights[:, :-1], self._weights[:, -1]
-        for block in row_blocks(features):
-            logits = torch.full((len(block), self._classes), -torch.inf, dtype=torch.float64)
-            rows = as_tensor(block, bias.device).double()
-            logits[:, self._known] = rounded(torch.addmm(bias, rows, matrix.T)).cpu()
-            yield logits

@@ -5,26 +5,16 @@ from collections.abc import Collection
 
 import numpy as np
 from pydantic import Field, PositiveInt
-from sklearn.cluster import MiniBatchKMeans
+from sklearn import cluster
 from sklearn.exceptions import ConvergenceWarning
 
-from sslbench.algorithms.metrics import item_scores
-from sslbench.algorithms.ties import distinct_rows
-from sslbench.data.dataset import Dataset
-from sslbench.encoders.extraction import Request
-from sslbench.evaluation.benchmark import (
-    Arrays,
-    Benchmark,
-    Context,
-    NotApplicable,
-    Outcome,
-    class_indices,
-    labelled_split,
-)
-from sslbench.evaluation.uncertainty import covering_runs
+from sslbench import Benchmark, Context, NotApplicable, Outcome, Request
+from sslbench.scoring import Arrays, Dataset, class_indices, distinct_rows, labelled_split
+
+__all__ = ["MiniBatchKMeans"]
 
 
-class MiniBatchKMeansBenchmark(Benchmark):
+class MiniBatchKMeans(Benchmark):
     """NMI, AMI, ARI and Hungarian accuracy of scikit-learn's mini-batch k-means on test images."""
 
     class Config(Benchmark.Config):
@@ -34,6 +24,8 @@ class MiniBatchKMeansBenchmark(Benchmark):
         seed: int = Field(default=42, ge=0, lt=2**31)
 
     config: Config
+    default_datasets = ("cifar10",)
+    repeat_setting = "fits"
 
     def requests(self, dataset: Dataset) -> dict[str, Request]:
         return {"test": Request(labelled_split(dataset, "test"))}
@@ -52,15 +44,10 @@ class MiniBatchKMeansBenchmark(Benchmark):
         distinct, places = distinct_rows(features)
         fits = []
         for seed in range(self.config.seed, self.config.seed + self.config.fits):
-            kmeans = MiniBatchKMeans(
+            kmeans = cluster.MiniBatchKMeans(
                 len(classes), batch_size=self.config.batch_size, n_init=1, random_state=seed
             )
             with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
                 kmeans.fit(np.asarray(features))
-            fits.append(item_scores(labels, kmeans.predict(distinct)[places]))
-        metrics = {}
-        for name in fits[0]:
-            is_signed = name in ("ami", "ari")
-            mean = context.resampler.mean([fit[name] for fit in fits], signed=is_signed)
-            metrics[name] = covering_runs(mean, signed=is_signed)
-        return Outcome(metrics, ["nmi"])
+            fits.append(kmeans.predict(distinct)[places])
+        return Outcome(context.resampler.clustering(labels, fits, for_one_run=True), ["nmi"])

@@ -4,12 +4,10 @@ from collections.abc import Collection
 
 from pydantic import Field
 
-from sslbench.algorithms.kmeans import sample_rows
-from sslbench.algorithms.metrics import effective_rank
-from sslbench.data.dataset import Dataset
-from sslbench.encoders.extraction import Request
-from sslbench.evaluation.benchmark import Arrays, Benchmark, Context, NotApplicable, Outcome
-from sslbench.schema import Metric
+from sslbench import Benchmark, Context, Metric, NotApplicable, Outcome, Request
+from sslbench.scoring import Arrays, Dataset, effective_rank, sample_rows
+
+__all__ = ["Rank"]
 
 _ARRAYS = ("train_features", "features", "database_features", "original_features", "test_features")
 
@@ -22,6 +20,7 @@ class Rank(Benchmark):
         """More images are cut to a seeded sample."""
 
     config: Config
+    default_datasets = ("imagenet",)
 
     def requests(self, dataset: Dataset) -> dict[str, Request]:
         split = dataset.splits.get("train") or next(iter(dataset.splits.values()))

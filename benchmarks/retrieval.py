@@ -8,23 +8,20 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, JsonValue, PositiveInt
 
-from sslbench.algorithms.kmeans import sample_rows
-from sslbench.algorithms.ties import Ranking, distances
-from sslbench.data.dataset import Dataset
-from sslbench.data.views.fixed import Thumbnail
-from sslbench.encoders.extraction import Request
-from sslbench.evaluation.benchmark import (
+from sslbench import Benchmark, Context, Metric, NotApplicable, Outcome, Request, UsageError
+from sslbench.scoring import (
     Arrays,
-    Benchmark,
-    Context,
     Counts,
-    NotApplicable,
-    Outcome,
+    Dataset,
+    Ranking,
+    Thumbnail,
     class_indices,
+    cosine_distances,
     require_two_classes,
+    sample_rows,
 )
-from sslbench.runtime.errors import UsageError
-from sslbench.schema import Metric
+
+__all__ = ["Retrieval"]
 
 _NEGATIVE, _EASY, _HARD, _JUNK = range(4)
 LEVELS = {"easy": (_EASY,), "medium": (_EASY, _HARD), "hard": (_HARD,)}
@@ -99,6 +96,7 @@ class Retrieval(Benchmark):
         most_queries: PositiveInt = 10_000
 
     config: Config
+    default_datasets = ("roxford5k", "rparis6k")
 
     def requests(self, dataset: Dataset) -> dict[str, Request]:
         if dataset.relevance is None:
@@ -128,7 +126,7 @@ class Retrieval(Benchmark):
                 f"'relevance' must have the shape {shape}, queries x database, and hold only "
                 f"0 (negative), 1 (easy), 2 (hard) and 3 (junk). Its shape is {relevance.shape}."
             )
-        rows = zip(distances(database, queries, context.device), relevance, strict=True)
+        rows = zip(cosine_distances(database, queries, context.device), relevance, strict=True)
         scores = np.array([graded_scores(far, grades, self.config.ks) for far, grades in rows])
         metrics: dict[str, Metric] = {}
         notes: list[str] = []
@@ -147,7 +145,7 @@ class Retrieval(Benchmark):
         require_two_classes(train=train, test=test)
         images = sample_rows(len(train), self.config.most_images, seed=0)
         queries = sample_rows(len(test), self.config.most_queries, seed=0)
-        rows = distances(
+        rows = cosine_distances(
             arrays["train_features"][images], arrays["test_features"][queries], context.device
         )
         classes = train[images]

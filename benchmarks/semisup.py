@@ -1,28 +1,17 @@
 """Semi-supervised learning: fine-tuning the whole network on a small share of the labels."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
 
 import numpy as np
-from pydantic import AfterValidator, JsonValue, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from sslbench.data.dataset import Dataset
-from sslbench.data.readers.imagenet import LISTS
-from sslbench.encoders.encoder import Encoder
-from sslbench.encoders.extraction import Request
-from sslbench.evaluation.benchmark import Context, Counts, NotApplicable, Outcome, labelled_split
-from sslbench.evaluation.probes.backbones import Tuned, frozen_backbone
-from sslbench.evaluation.probes.benchmark import TransferBenchmark, train_labels
-from sslbench.evaluation.probes.fitting import TOP, accuracies, fit, standard_notes
-from sslbench.evaluation.probes.job import (
-    BatchSize,
-    Head,
-    Job,
-    TrainingSettings,
-    draw_percent,
-    step_schedule,
-)
-from sslbench.schema import Metric
+from sslbench import Context, NotApplicable, Outcome, Request
+from sslbench.nn import step_decay
+from sslbench.scoring import Counts, Dataset, Encoder, Head, LinearProbe, ProbeJob, labelled_split
+
+__all__ = ["SemiSupervised"]
 
 _MILESTONES = (12 / 20, 16 / 20)
 _DECAY = 0.2
@@ -34,10 +23,10 @@ def _at_most_all(percents: tuple[int, ...]) -> tuple[int, ...]:
     return percents
 
 
-class SemiSupervised(TransferBenchmark):
+class SemiSupervised(LinearProbe):
     """Top-5 and top-1 accuracy after fine-tuning on 1% and on 10% of the labels."""
 
-    class Config(TrainingSettings):
+    class Config(LinearProbe.Config):
         percents: Annotated[Counts, AfterValidator(_at_most_all)] = (1, 10)
         subsets: Literal["simclr", "drawn"] | None = None
         """By default SimCLR's lists on ImageNet, and elsewhere a draw from each class."""
@@ -46,10 +35,12 @@ class SemiSupervised(TransferBenchmark):
         backbone_lr: PositiveFloat | None = None
         """None takes the recipe's; likewise ``head_lr``."""
         head_lr: PositiveFloat | None = None
-        batch_size: BatchSize = 256
+        batch_size: int = Field(default=256, ge=2)
         weight_decay: NonNegativeFloat = 0.0
 
     config: Config
+    default_datasets = ("imagenet",)
+    repeat_setting = "runs"
 
     def requests(self, dataset: Dataset) -> dict[str, Request]:
         requests = super().requests(dataset)
@@ -58,69 +49,52 @@ class SemiSupervised(TransferBenchmark):
         view = requests.pop("train").view
         for percent in self.config.percents:
             name = f"train_{percent}pct"
-            if name not in LISTS or not _is_imagenet(dataset):
+            if percent not in (1, 10) or not _is_imagenet(dataset):
                 raise NotApplicable(
                     "SimCLR lists only 1% and 10% of ImageNet. Use --set semisup.subsets=drawn."
                 )
             requests[name] = Request(labelled_split(dataset, name), view)
         return requests
 
-    def run(self, encoder: Encoder, dataset: Dataset, context: Context, folder: Path) -> Outcome:
-        config, classes = self.config, len(dataset.classes)
-        test = self.requests(dataset)["test"]
-        plan = {
-            percent: [self.job(dataset, percent, run) for run in range(config.runs)]
-            for percent in config.percents
+    def jobs(self, dataset: Dataset) -> dict[str, list[ProbeJob]]:
+        runs = range(self.config.runs)
+        return {
+            f"_{p}pct": [self.job(dataset, p, run) for run in runs] for p in self.config.percents
         }
-        kind = Tuned if next(encoder.parameters(), None) is not None else frozen_backbone
-        backbone = kind(encoder, test, config, context.device)
-        if isinstance(backbone, Tuned):
-            backbone.require_memory_for(plan[config.percents[-1]][0])
-        fits = {job: fit(job, backbone, classes, folder) for jobs in plan.values() for job in jobs}
-        metrics: dict[str, Metric] = {}
-        for percent, jobs in plan.items():
-            runs = [fits[job] for job in jobs]
-            metrics |= accuracies(runs, f"_{percent}pct", classes, context.resampler)
 
-        notes, uses_lists = standard_notes(fits, classes), self._uses_lists(dataset)
-        if not isinstance(backbone, Tuned):
-            notes.append("The encoder has no weights, so only the head was trained.")
-        if not uses_lists:
-            sizes = ", ".join(f"{len(jobs[0].rows):,} for {p}%" for p, jobs in plan.items())
-            notes.append(
+    def run(self, encoder: Encoder, dataset: Dataset, context: Context, folder: Path) -> Outcome:
+        outcome, percents = super().run(encoder, dataset, context, folder), self.config.percents
+        if not (uses_lists := self._uses_lists(dataset)):
+            sizes = ", ".join(f"{len(self.job(dataset, p, 0).rows):,} for {p}%" for p in percents)
+            outcome.notes.append(
                 f"Of {len(dataset.splits['train']):,} labels, these were drawn, at least one from "
                 f"each class: {sizes}."
             )
-            if config.runs == 1:
-                notes.append("The interval leaves out the luck of that draw; semisup.runs adds it.")
         # Of ten classes, a guess has the right one among its five in half the cases.
-        top = TOP if _is_imagenet(dataset) and classes >= TOP else 1
-        headline = [f"top{top}_{percent}pct" for percent in config.percents]
-        settings: dict[str, JsonValue] = {"subsets": "simclr" if uses_lists else "drawn"}
-        return Outcome(metrics, headline, settings, backbone.conditions, notes)
+        top = 5 if _is_imagenet(dataset) and len(dataset.classes) >= 5 else 1
+        headline = [f"top{top}_{percent}pct" for percent in percents]
+        subsets = "simclr" if uses_lists else "drawn"
+        return replace(outcome, headline=headline, settings={"subsets": subsets})
 
-    def passes(self, dataset: Dataset) -> int:
-        config, test = self.config, len(dataset.splits["test"])
-        sizes = (len(self.job(dataset, percent, 0).rows) for percent in config.percents)
-        return config.runs * config.epochs * sum(3 * size + test for size in sizes)
-
-    def job(self, dataset: Dataset, percent: int, run: int) -> Job:
+    def job(self, dataset: Dataset, percent: int, run: int) -> ProbeJob:
         config, key = self.config, (self.config.seed, run)
         if self._uses_lists(dataset):
             split = dataset.splits[f"train_{percent}pct"]
             rows = np.arange(len(split))
         else:
-            split, rows = dataset.splits["train"], draw_percent(train_labels(dataset), percent, key)
+            split = dataset.splits["train"]
+            quotas = (np.bincount(np.asarray(split.labels)) * percent + 50) // 100
+            rows = self.draw(split, quotas.clip(min=1), run)
         backbone_lr, head_lr = 0.002, 0.5
         if config.recipe == "swav":
             backbone_lr, head_lr = (0.02, 5.0) if percent < 10 else (0.01, 0.2)
-        return Job(
+        return ProbeJob(
             name=f"semisup {percent}%" + (f" run {run + 1}" if config.runs > 1 else ""),
             split=split,
             rows=rows,
             heads=[Head("sgd", config.head_lr or head_lr, config.weight_decay)],
             batch_size=config.batch_size,
-            schedule=step_schedule(config.epochs, _MILESTONES, _DECAY),
+            schedule=step_decay(config.epochs, _MILESTONES, _DECAY),
             key=key,
             backbone_lr=config.backbone_lr or backbone_lr,
         )

@@ -11,25 +11,20 @@ from pydantic import Field, PositiveInt
 from scipy.sparse import csr_array
 from torch import Tensor
 
-from sslbench.algorithms.linear import fit_svms
-from sslbench.algorithms.rows import as_tensor
-from sslbench.algorithms.ties import rounded
-from sslbench.data.dataset import Dataset
-from sslbench.data.views.fixed import CentreCrop
-from sslbench.encoders.extraction import Request
-from sslbench.evaluation.benchmark import (
+from sslbench import Benchmark, CentreCrop, Context, NotApplicable, Outcome, Request, UsageError
+from sslbench.scoring import (
     Arrays,
-    Benchmark,
-    Context,
     Counts,
-    NotApplicable,
-    Outcome,
+    Dataset,
     Seed,
+    as_tensor,
     class_indices,
+    fit_svms,
     labelled_split,
+    rounded,
 )
-from sslbench.runtime.devices import with_float64
-from sslbench.runtime.errors import UsageError
+
+__all__ = ["SVM"]
 
 Floats = NDArray[np.float64]
 MOST_CLASSES = 500
@@ -66,7 +61,7 @@ def decision_values(
 
 def prepared(features: NDArray[Any], device: torch.device) -> Tensor:
     rows = as_tensor(features, device)
-    return rows.div(rows.norm(dim=1, keepdim=True) + 1e-5).double()
+    return as_tensor(rows / (rows.norm(dim=1, keepdim=True) + 1e-5), device, torch.float64)
 
 
 def average_precision(
@@ -105,6 +100,8 @@ class SVM(Benchmark):
         seed: Seed = 0
 
     config: Config
+    default_datasets = ("voc07",)
+    repeat_setting = "runs"
 
     def requests(self, dataset: Dataset) -> dict[str, Request]:
         _check_classes(len(dataset.classes))
@@ -129,7 +126,7 @@ class SVM(Benchmark):
                 "It needs a class with positives and negatives among both the training and the "
                 "test images, so two classes or more."
             )
-        test = prepared(arrays["test_features"], with_float64(context.device))
+        test = prepared(arrays["test_features"], context.device)
         # Column 0 is the test set itself, and the others are its resamplings.
         weights = np.insert(context.resampler.counts(len(test)), 0, 1, axis=1).astype(np.float32)
 

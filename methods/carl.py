@@ -10,12 +10,10 @@ import torch
 from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor
 
-from sslbench.nn import pair_weights
-from sslbench.runtime.devices import full_precision
-from sslbench.runtime.distributed import all_mean
-from sslbench.training.method import Batch, Method, Setup
+from sslbench import Batch, Method, Setup
+from sslbench.nn import Network, all_mean, dino_head, full_precision, pair_weights
 
-from .carp import carp_network
+__all__ = ["CARL"]
 
 
 class CARL(Method):
@@ -35,9 +33,8 @@ class CARL(Method):
 
     def __init__(self, config: Config, setup: Setup) -> None:
         super().__init__(config, setup)
-        self.student = carp_network(
-            setup, config.hidden_width, config.embedding_width, config.prototypes
-        )
+        head = dino_head(setup.feature_width, config.hidden_width, config.embedding_width)
+        self.student = Network(setup.backbone, head, config.prototypes)
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         config, position = self.config, batch.position

@@ -8,12 +8,12 @@ from typing import Any, Literal, Self
 
 import torch
 from pydantic import Field, PositiveInt, model_validator
-from torch import Tensor, nn
+from torch import Tensor
 
-from sslbench.nn import Network, mlp, pair_weights
-from sslbench.runtime.devices import full_precision
-from sslbench.runtime.distributed import all_mean, broadcast
-from sslbench.training.method import Batch, Method, Position, Setup
+from sslbench import Batch, Method, Position, Setup
+from sslbench.nn import Network, all_mean, broadcast, dino_head, full_precision, pair_weights
+
+__all__ = ["CARP"]
 
 # Logits held at once: what a CPU's cache takes, and enough to keep a GPU busy.
 _CPU_GROUP_ELEMENTS = 2**19
@@ -41,9 +41,8 @@ class CARP(Method):
 
     def __init__(self, config: Config, setup: Setup) -> None:
         super().__init__(config, setup)
-        self.student = carp_network(
-            setup, config.hidden_width, config.embedding_width, config.prototypes
-        )
+        head = dino_head(setup.feature_width, config.hidden_width, config.embedding_width)
+        self.student = Network(setup.backbone, head, config.prototypes)
         self.teacher = self.student.frozen_copy() if config.teacher_momentum else None
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
@@ -64,7 +63,7 @@ class CARP(Method):
 
     def before_optimizer_step(self, position: Position) -> None:
         if self.teacher:
-            self.teacher.follow(self.student, self.config.teacher_momentum, position)
+            self.teacher.update_ema(self.student, self.config.teacher_momentum, position)
 
     def assign(self, features: Tensor) -> Tensor:
         network = self.teacher or self.student
@@ -74,12 +73,19 @@ class CARP(Method):
         return math.log(self.config.block_size)
 
 
-def carp_network(
-    setup: Setup, hidden_width: int, embedding_width: int, prototypes: int, batch_norm: bool = True
-) -> Network:
-    """The backbone with the three-layer head that CARP, CARL and DINO share."""
-    widths = [setup.feature_width, hidden_width, hidden_width, embedding_width]
-    return Network(setup.backbone, mlp(widths, nn.GELU, batch_norm, init_std=0.02), prototypes)
+def plain_carp_loss(student: Tensor, teacher: Tensor, partition: Tensor) -> dict[str, Tensor]:
+    """The loss as the paper writes it, from logits (V, N, K) and the teacher's (2, N, K).
+
+    ``carp_loss`` gives the same value and gradients, without holding any (N, K) tensor.
+    """
+    eps, size = torch.finfo(student.dtype).eps, partition.shape[1]
+    s = student[..., partition].softmax(-1)  # (V, N, P, B): assignments within each block.
+    t = teacher.detach()[..., partition].softmax(-1)
+    agreement = torch.einsum("vnpb,gnpb->vgnp", s, t).clamp(eps, 1 - eps)
+    consistency = -(agreement.log().mean((2, 3)) * pair_weights(len(s), s)).sum()
+    p = all_mean(torch.cat([s, t]).mean((0, 1)))  # Eq. 2: each block's mean assignment.
+    kl = (math.log(size) + (p * p.clamp(eps, 1 - eps).log()).sum(-1)).mean()
+    return {"loss": consistency + kl, "consistency": consistency, "kl": kl}  # Eq. 4.
 
 
 @full_precision
@@ -90,13 +96,7 @@ def carp_loss(
     teacher_prototypes: Tensor,
     partition: Tensor,
 ) -> dict[str, Tensor]:
-    """CARP's ``loss``, and its terms ``consistency`` and ``kl``, which carry no gradient.
-
-    With s and t the student's and teacher's softmax within a block of B prototypes, and p the
-    block's mean over all their views and all images of all processes:
-
-        consistency = mean of -log <s_v, t_g> over pairs of views, images and blocks
-        kl = mean of log B + sum(p log p) over blocks
+    """``plain_carp_loss``, a few blocks at a time. Only its ``loss`` carries a gradient.
 
     Args:
         student: (V, N, D) embeddings, the two global views first. They are not normalised.

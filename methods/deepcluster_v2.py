@@ -8,12 +8,19 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor
 from torch.nn import functional as F
 
-from sslbench.algorithms.kmeans import distributed_kmeans
-from sslbench.nn import Network, inner_products, mlp
-from sslbench.runtime.devices import full_precision, upcast
-from sslbench.runtime.distributed import all_gather, broadcast
-from sslbench.runtime.errors import UsageError
-from sslbench.training.method import Batch, Method, Position, Setup
+from sslbench import Batch, Method, Position, Setup, UsageError
+from sslbench.nn import (
+    Network,
+    all_gather,
+    broadcast,
+    distributed_kmeans,
+    full_precision,
+    inner_products,
+    mlp,
+    upcast,
+)
+
+__all__ = ["DeepClusterV2", "MemoryMethod"]
 
 UNLABELLED = -100
 

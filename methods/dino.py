@@ -7,13 +7,18 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from torch import Tensor
 from torch.nn import functional as F
 
-from sslbench.nn import Network, cross_entropy_over_pairs, freeze
-from sslbench.runtime.devices import full_precision, upcast
-from sslbench.runtime.distributed import all_mean
-from sslbench.runtime.settings import Probability
-from sslbench.training.method import Batch, Method, Position, Setup
+from sslbench import Batch, Method, Position, Setup
+from sslbench.nn import (
+    Network,
+    all_mean,
+    cross_entropy_over_pairs,
+    dino_head,
+    freeze,
+    full_precision,
+    upcast,
+)
 
-from .carp import carp_network
+__all__ = ["DINO"]
 
 
 class DINO(Method):
@@ -23,8 +28,8 @@ class DINO(Method):
         start_teacher_temperature: PositiveFloat = 0.04
         teacher_temperature: PositiveFloat = 0.07
         temperature_warmup_epochs: NonNegativeInt = 50
-        teacher_momentum: Probability = 0.996
-        center_momentum: Probability = 0.9
+        teacher_momentum: float = Field(default=0.996, ge=0, le=1)
+        center_momentum: float = Field(default=0.9, ge=0, le=1)
         frozen_epochs: NonNegativeFloat = 1.0
         head_batch_norm: bool = True
         hidden_width: PositiveInt = 2048
@@ -39,8 +44,9 @@ class DINO(Method):
 
     def __init__(self, config: Config, setup: Setup) -> None:
         super().__init__(config, setup)
-        widths = (config.hidden_width, config.embedding_width)
-        self.student = carp_network(setup, *widths, config.prototypes, config.head_batch_norm)
+        widths = (setup.feature_width, config.hidden_width, config.embedding_width)
+        head = dino_head(*widths, config.head_batch_norm)
+        self.student = Network(setup.backbone, head, config.prototypes)
         self.teacher = self.student.frozen_copy()
         self.register_buffer("center", torch.zeros(config.prototypes))
 
@@ -63,7 +69,7 @@ class DINO(Method):
         freeze(self.student.prototypes, self.config.frozen_epochs, position)
 
     def after_optimizer_step(self, position: Position) -> None:
-        self.teacher.follow(self.student, self.config.teacher_momentum, position)
+        self.teacher.update_ema(self.student, self.config.teacher_momentum, position)
 
     def assign(self, features: Tensor) -> Tensor:
         logits = _logits(self.teacher, self.teacher.head(features))

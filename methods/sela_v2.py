@@ -8,12 +8,11 @@ import torch
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from sslbench.algorithms.sinkhorn import balanced_labels
-from sslbench.nn import freeze
-from sslbench.training.method import Batch, Position, Setup
+from sslbench import Batch, Position, Setup
+from sslbench.methods.deepcluster_v2 import MemoryMethod
+from sslbench.nn import balanced_labels, freeze, renormalize
 
-from .deepcluster_v2 import MemoryMethod
-from .swav import renormalize
+__all__ = ["SeLaV2"]
 
 
 class SeLaV2(MemoryMethod):

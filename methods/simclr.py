@@ -5,10 +5,10 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 from torch.nn import functional as F
 
-from sslbench.nn import Network, mlp
-from sslbench.runtime.devices import full_precision
-from sslbench.runtime.distributed import all_gather, rank
-from sslbench.training.method import Batch, Method, Setup
+from sslbench import Batch, Method, Setup
+from sslbench.nn import Network, all_gather, full_precision, mlp, rank
+
+__all__ = ["SimCLR"]
 
 
 class SimCLR(Method):

@@ -1,5 +1,6 @@
 """SwAV: Swapping Assignments between Views (Caron et al., 2020), as its code has it."""
 
+import logging
 import math
 
 import torch
@@ -7,10 +8,21 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from torch import Tensor
 from torch.nn import functional as F
 
-from sslbench.algorithms.sinkhorn import sinkhorn
-from sslbench.nn import Network, cross_entropy_over_pairs, freeze, inner_products, mlp
-from sslbench.runtime.devices import full_precision, upcast
-from sslbench.training.method import Batch, Method, Position, Setup
+from sslbench import Batch, Method, Position, Setup
+from sslbench.nn import (
+    Network,
+    cross_entropy_over_pairs,
+    enqueue,
+    freeze,
+    full_precision,
+    inner_products,
+    mlp,
+    renormalize,
+    sinkhorn,
+    upcast,
+)
+
+__all__ = ["SwAV"]
 
 
 class SwAV(Method):
@@ -38,6 +50,11 @@ class SwAV(Method):
         self.queued_batches = config.queue_length // (setup.batch_size * setup.processes)
         rows = self.queued_batches * setup.batch_size
         self.register_buffer("queue", torch.zeros(2, rows, config.embedding_width))
+        if rows and 0 < setup.epochs <= config.queue_start_epoch:
+            logging.getLogger("sslbench").warning(
+                f"The run ends before epoch {config.queue_start_epoch}, so the queue is never "
+                "used. Lower method.queue_start_epoch to use it."
+            )
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         config, position = self.config, batch.position
@@ -49,7 +66,7 @@ class SwAV(Method):
             embeddings, prototypes, queue, config.epsilon, config.sinkhorn_iterations
         )
         if pushed >= 0:
-            self.queue.copy_(push(self.queue, embeddings))
+            enqueue(self.queue, embeddings[:2])
         logits = inner_products(embeddings, prototypes)
         return {"loss": swav_loss(logits, codes, config.temperature)}
 
@@ -62,12 +79,6 @@ class SwAV(Method):
 
     def chance_loss(self) -> float:
         return math.log(self.config.prototypes)
-
-
-@torch.no_grad()
-def renormalize(prototypes: Tensor) -> Tensor:
-    """Rescale rows to unit length in place. Unlike weight norm, this leaves the gradient alone."""
-    return prototypes.copy_(F.normalize(prototypes, dim=-1))
 
 
 @torch.no_grad()
@@ -87,8 +98,3 @@ def swav_codes(
 def swav_loss(logits: Tensor, codes: Tensor, temperature: float) -> Tensor:
     """Each view's logits (V, N, K) predict the codes (2, N, K) of the other global views."""
     return cross_entropy_over_pairs(logits / temperature, codes)
-
-
-def push(queue: Tensor, embeddings: Tensor) -> Tensor:
-    """The queue (2, L, D) with the batch's global embeddings in front and the oldest dropped."""
-    return torch.cat([embeddings[:2].detach(), queue], dim=1)[:, : queue.shape[1]]

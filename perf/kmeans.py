@@ -12,7 +12,8 @@ from perf import inputs
 from perf.figures import Figure
 from perf.race import OURS, race, require
 from perf.runner import Options
-from sslbench.algorithms.kmeans import spherical_kmeans, standardiser
+from sslbench.algorithms.kmeans import spherical_kmeans
+from sslbench.benchmarks.kmeans import standardiser
 from sslbench.benchmarks.kmeans import KMeans
 
 CONFIG = KMeans.Config()

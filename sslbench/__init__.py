@@ -1,49 +1,84 @@
 """Train, evaluate and compare clustering-based self-supervised image encoders.
 
-The names in ``__all__`` are the public interface. Everything else is internal.
+The public interface is the names in ``__all__`` here, in ``sslbench.nn``, in ``sslbench.scoring``
+and in each built-in method's and benchmark's module. Everything else is internal.
 """
 
 import pkgutil
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING
 
 # In a checkout this folder shadows the installed one, which alone holds methods/ and benchmarks/.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-# Imported on first use, so that `sslbench --help` and `compare` never wait for torch.
-_HOMES = {
-    "RunError": "runtime.errors",
-    "UsageError": "runtime.errors",
-    "Settings": "runtime.settings",
-    "Method": "training.method",
-    "Batch": "training.method",
-    "Position": "training.method",
-    "Setup": "training.method",
-    "Network": "nn",
-    "mlp": "nn",
-    "sinkhorn": "algorithms.sinkhorn",
-    "Benchmark": "evaluation.benchmark",
-    "ImageBenchmark": "evaluation.benchmark",
-    "Context": "evaluation.benchmark",
-    "Outcome": "evaluation.benchmark",
-    "NotApplicable": "evaluation.benchmark",
-    "Request": "encoders.extraction",
-    "CentreCrop": "data.views.fixed",
-    "Metric": "schema",
-    "train": "training.run",
-    "sweep": "sweeps.run",
-    "evaluate": "evaluation.run",
-    "compare": "reporting.compare",
-    "cluster": "analysis.cluster",
-    "load_encoder": "encoders.loading",
-    "inspect": "encoders.inspection",
-    "export": "encoders.export",
-}
+__all__ = [
+    "Batch", "Benchmark", "Callback", "CentreCrop", "Context", "DataPass", "ImageBenchmark",
+    "Method", "Metric", "Network", "NotApplicable", "Outcome", "Position", "Request", "RunError",
+    "Settings", "Setup", "TrainingState", "UsageError", "cluster", "compare", "evaluate", "export",
+    "inspect", "load_encoder", "mlp", "sinkhorn", "sweep", "train",
+]  # fmt: skip
 
-__all__ = list(_HOMES)
+if TYPE_CHECKING:
+    from sslbench import nn as nn
+    from sslbench import scoring as scoring
+    from sslbench.analysis.cluster import cluster
+    from sslbench.data.views.fixed import CentreCrop
+    from sslbench.encoders.export import export
+    from sslbench.encoders.extraction import Request
+    from sslbench.encoders.inspection import inspect
+    from sslbench.encoders.loading import load_encoder
+    from sslbench.evaluation.benchmark import (
+        Benchmark,
+        Context,
+        ImageBenchmark,
+        NotApplicable,
+        Outcome,
+    )
+    from sslbench.evaluation.run import evaluate
+    from sslbench.nn import Network, Position, mlp, sinkhorn
+    from sslbench.reporting.compare import compare
+    from sslbench.runtime.errors import RunError, UsageError
+    from sslbench.runtime.settings import Settings
+    from sslbench.schema import Metric
+    from sslbench.sweeps.run import sweep
+    from sslbench.training.callbacks import Callback, TrainingState
+    from sslbench.training.method import Batch, DataPass, Method, Setup
+    from sslbench.training.run import train
+else:
+    # Imported on first use, so that `sslbench --help` and `compare` never wait for torch.
+    _HOMES = {
+        "runtime.errors": ["RunError", "UsageError"],
+        "runtime.settings": ["Settings"],
+        "training.method": ["Batch", "DataPass", "Method", "Setup"],
+        "training.callbacks": ["Callback", "TrainingState"],
+        "nn": ["Network", "Position", "mlp", "sinkhorn"],
+        "evaluation.benchmark": [
+            "Benchmark",
+            "Context",
+            "ImageBenchmark",
+            "NotApplicable",
+            "Outcome",
+        ],
+        "encoders.extraction": ["Request"],
+        "data.views.fixed": ["CentreCrop"],
+        "schema": ["Metric"],
+        "training.run": ["train"],
+        "sweeps.run": ["sweep"],
+        "evaluation.run": ["evaluate"],
+        "reporting.compare": ["compare"],
+        "analysis.cluster": ["cluster"],
+        "encoders.loading": ["load_encoder"],
+        "encoders.inspection": ["inspect"],
+        "encoders.export": ["export"],
+    }
 
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    def __getattr__(name: str) -> object:
+        if name in ("nn", "scoring"):
+            return import_module(f"sslbench.{name}")
+        for home, names in _HOMES.items():
+            if name in names:
+                return getattr(import_module(f"sslbench.{home}"), name)
         raise AttributeError(f"module 'sslbench' has no attribute {name!r}")
-    return getattr(import_module(f"sslbench.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return [*globals(), *__all__]

@@ -11,7 +11,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from sslbench.runtime.devices import full_precision
+from sslbench.algorithms.feature_maps import feature_maps, patch_tokens
+from sslbench.algorithms.kmeans import distributed_kmeans
+from sslbench.algorithms.sinkhorn import balanced_labels, sinkhorn
+from sslbench.data.views.settings import Crops
+from sslbench.runtime.devices import full_precision, upcast
+from sslbench.runtime.distributed import all_gather, all_mean, all_sum, broadcast, rank
+
+__all__ = [
+    "Crops", "Network", "Position", "all_gather", "all_mean", "all_sum", "balanced_labels",
+    "broadcast", "cross_entropy_over_pairs", "dino_head", "distributed_kmeans", "enqueue",
+    "feature_maps", "freeze", "full_precision", "inner_products", "mlp", "pair_weights",
+    "patch_tokens", "rank", "renormalize", "sinkhorn", "step_decay", "upcast", "warmup_cosine",
+]  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -45,6 +57,12 @@ def warmup_cosine(
     return final + (base - final) * (1 + math.cos(angle)) / 2
 
 
+def step_decay(steps: int, shares: Sequence[float], factor: float) -> list[float]:
+    """For each step, a rate from 1 that is multiplied by ``factor`` at these shares of the way."""
+    milestones = [round(share * steps) for share in shares]
+    return [factor ** sum(step >= stone for stone in milestones) for step in range(steps)]
+
+
 def mlp(
     widths: Sequence[int],
     activation: Callable[[], nn.Module] = nn.ReLU,
@@ -64,6 +82,23 @@ def mlp(
     return layers
 
 
+def dino_head(inputs: int, hidden: int, outputs: int, batch_norm: bool = True) -> nn.Sequential:
+    """The three-layer projector of DINO, which CARP and CARL have too."""
+    return mlp([inputs, hidden, hidden, outputs], nn.GELU, batch_norm, init_std=0.02)
+
+
+@torch.no_grad()
+def renormalize(prototypes: Tensor) -> Tensor:
+    """Rescale rows to unit length in place. Unlike weight norm, this leaves the gradient alone."""
+    return prototypes.copy_(F.normalize(prototypes, dim=-1))
+
+
+@torch.no_grad()
+def enqueue(queue: Tensor, embeddings: Tensor) -> Tensor:
+    """Put embeddings (..., N, D) at the front of a queue (..., L, D) in place. The oldest leave."""
+    return queue.copy_(torch.cat([embeddings, queue], dim=-2)[..., : queue.shape[-2], :])
+
+
 @full_precision
 def inner_products(embeddings: Tensor, prototypes: Tensor) -> Tensor:
     """(..., K) from (..., D) and (K, D). A low temperature would magnify bf16's rounding."""
@@ -71,7 +106,7 @@ def inner_products(embeddings: Tensor, prototypes: Tensor) -> Tensor:
 
 
 class Network(nn.Module):
-    """A backbone, a head and, if asked for, K prototypes of the head's output width.
+    """A backbone, a projector (``head``) and, if asked for, K prototypes of its output width.
 
     The prototypes are a plain (K, D) weight: each method has its own way to keep them unit length.
     """
@@ -98,17 +133,22 @@ class Network(nn.Module):
         return inner_products(embeddings, F.normalize(self.prototypes, dim=1))
 
     def frozen_copy(self) -> Self:
-        """A teacher: the same weights, with no gradient."""
+        """An EMA teacher: the same weights, with no gradient."""
         return copy.deepcopy(self).requires_grad_(False)
 
     @torch.no_grad()
-    def follow(self, student: "Network", momentum: float, position: Position) -> None:
-        """Move this teacher towards the student. The momentum rises to 1 on a cosine.
+    def update_ema(
+        self, student: "Network", momentum: float, position: Position | None = None
+    ) -> None:
+        """Move this teacher's weights towards the student's. BatchNorm statistics stay its own.
 
-        Only weights are averaged: the teacher keeps BatchNorm statistics of its own.
+        With a ``position``, the momentum rises to 1 on a cosine over the run.
         """
-        current = warmup_cosine(position.batch, position.batches, momentum, 1.0)
-        torch._foreach_lerp_([*self.parameters()], [*student.parameters()], 1 - current)
+        if position is not None:
+            momentum = warmup_cosine(position.batch, position.batches, momentum, 1.0)
+        torch._foreach_lerp_([*self.parameters()], [*student.parameters()], 1 - momentum)
+
+    follow = update_ema
 
 
 def freeze(weight: Tensor, epochs: float, position: Position) -> None:

@@ -37,7 +37,7 @@ class Release(Settings):
     file: str | None = None
     browser: bool = False
     same_as: str | None = None
-    settings: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies defaults)
+    settings: dict[str, Any] = {}
     published: PublishedRow | None = None
 
     @property

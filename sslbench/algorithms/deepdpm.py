@@ -13,7 +13,6 @@ from pydantic import Field
 from torch import Generator, Tensor, nn
 from torch.nn.functional import cross_entropy, embedding, linear
 
-from sslbench.algorithms.kmeans import sample_rows
 from sslbench.algorithms.mixture import (
     cluster_moments,
     e_step,
@@ -25,7 +24,7 @@ from sslbench.algorithms.mixture import (
     split,
 )
 from sslbench.algorithms.reduction import Reduction
-from sslbench.algorithms.rows import Rows, as_tensor, most_probable
+from sslbench.algorithms.rows import Rows, as_tensor, most_probable, sample_rows
 from sslbench.runtime.errors import UsageError
 from sslbench.runtime.log import logger, progress
 from sslbench.runtime.settings import Settings

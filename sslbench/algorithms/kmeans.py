@@ -1,7 +1,5 @@
 """Spherical k-means: as faiss defines it, and over rows that are spread across processes."""
 
-from collections.abc import Callable
-
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -9,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.functional import embedding_bag, normalize
 
-from sslbench.algorithms.rows import Engine, Rows, as_tensor, faiss_index, pick_engine
+from sslbench.algorithms.rows import Engine, as_tensor, faiss_index, pick_engine
 from sslbench.runtime.distributed import all_sum
 
 _CPU_SCORES = 2**22
@@ -22,27 +20,6 @@ _FEWEST_CLUSTERS = 64
 _FEWEST_COLUMNS = 256
 _MOST_BOUNDS = 2**26
 _CHUNK_ELEMENTS = 2**24
-
-
-def standardiser(features: Rows, device: torch.device | None = None) -> Callable[[Rows], Tensor]:
-    """The map that gives each column of ``features`` (N, D) mean 0 and, unless constant, std 1."""
-    total, squares = torch.zeros(2, features.shape[1], dtype=torch.float64)
-    origin = as_tensor(features[:1]).cpu().double()  # Keeps a constant column exactly constant.
-    for start in range(0, len(features), 1024):
-        block = as_tensor(features[start : start + 1024]).cpu() - origin
-        total += block.sum(0)
-        squares += block.square_().sum(0)
-    mean = total / len(features)
-    spread = (squares / len(features) - mean**2).clamp(min=0).sqrt().float()
-    centre = (origin + mean).float().to(device)
-    scale = spread.masked_fill(spread == 0, 1).to(device)
-    return lambda rows: (as_tensor(rows, centre.device) - centre).div_(scale)
-
-
-def sample_rows(count: int, most: int, seed: int) -> NDArray[np.int64]:
-    """At most ``most`` of ``count`` rows, drawn at random and listed in order."""
-    # Only the legacy generator promises the same draws in every release of NumPy.
-    return np.sort(np.random.RandomState(seed).permutation(count)[:most])
 
 
 def spherical_kmeans(
@@ -72,7 +49,7 @@ def spherical_kmeans(
     return centroids[int(objectives.argmax())]
 
 
-def assign(points: Tensor, centroids: Tensor) -> Tensor:
+def nearest_centroids(points: Tensor, centroids: Tensor) -> Tensor:
     """For each of ``points`` (N, D), the row of ``centroids`` with the largest inner product."""
     return _closest(points, centroids[None])[1][:, 0]
 

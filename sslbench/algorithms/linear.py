@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from sslbench.algorithms.rows import Rows, as_tensor
+from sslbench.algorithms.rows import Rows, as_tensor, row_blocks
+from sslbench.algorithms.ties import rounded
+from sslbench.runtime.devices import require_memory, with_float64
 from sslbench.runtime.errors import RunError
 
 _TOLERANCE = 1e-5
@@ -94,12 +96,15 @@ class LogisticPath:
     """Minimises scikit-learn's objective, C * (summed cross-entropy) + |W|^2 / 2.
 
     The minimum is unique, so each fit starts from those before, and L-BFGS works in coordinates
-    that even out the curvature. Every class from 0 up must occur in ``labels`` (N,).
+    that even out the curvature. ``labels`` (N,) count from 0, and a class without rows is never predicted.
     """
 
     def __init__(self, features: Rows, labels: Tensor, device: torch.device) -> None:
         count, width = features.shape
-        sizes = labels.bincount()
+        self._known, labels, sizes = labels.unique(return_inverse=True, return_counts=True)
+        device = with_float64(device)
+        what = f"A logistic regression on {count:,} images"
+        require_memory(4 * count * width, device, what, "Use a device with more memory.")
         budget = _CPU_BLOCK if device.type == "cpu" else _GPU_BLOCK
         step = max(64, budget // max(width, len(sizes)))
         self._rows = [as_tensor(features[i : i + step], device) for i in range(0, count, step)]
@@ -108,8 +113,8 @@ class LogisticPath:
         self._weights[:, -1] = sizes.double().log()
         self._solved: list[tuple[float, Tensor]] = []
 
-    def fit(self, cost: float, iterations: int, tolerance: float = 1e-10) -> tuple[Tensor, bool]:
-        """Weights (classes, D + 1) with the bias last, and whether they reached the minimum.
+    def fit(self, cost: float, iterations: int, tolerance: float = 1e-10) -> bool:
+        """Solve for this C, and tell whether the minimum was reached.
 
         ``tolerance`` is about the share of the objective that may be left to gain.
         """
@@ -121,7 +126,16 @@ class LogisticPath:
         rounds = (min(_ROUND, iterations - done) for done in range(0, iterations, _ROUND))
         has_converged = any(self._improve(penalty, count, tolerance) for count in rounds)
         self._solved = [*self._solved[-2:], (math.log(cost), self._weights)]
-        return self._weights, has_converged
+        return has_converged
+
+    def logits(self, features: Rows, classes: int) -> Tensor:
+        """(N, classes) on the CPU, in float64."""
+        matrix, bias = self._weights[:, :-1], self._weights[:, -1]
+        logits = bias.new_full((len(features), classes), -torch.inf, device="cpu")
+        for block, part in zip(row_blocks(features), row_blocks(logits), strict=True):
+            rows = as_tensor(block, bias.device, torch.float64)
+            part[:, self._known] = rounded(torch.addmm(bias, rows, matrix.T)).cpu()
+        return logits
 
     def _guesses(self, cost: float) -> Iterator[Tensor]:
         """The last solution, and the parabola in log C through the last three."""

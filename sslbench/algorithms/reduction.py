@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import torch
-from sklearn.decomposition import PCA
 from torch import Tensor
 
 from sslbench.algorithms.rows import Rows, as_tensor, row_blocks, unit_rows
@@ -62,6 +61,8 @@ class Reduction:
         if points.shape[1] > dimensions:
             axes = torch.zeros(points.shape[1], 1)
             if points.any():
+                from sklearn.decomposition import PCA  # Slow to import.
+
                 pca = PCA(min(dimensions, len(points)), random_state=seed)
                 # In float64, where the squares of any float32 values fit.
                 axes = as_tensor(pca.fit(points.double().numpy()).components_.T)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from pydantic import AfterValidator
 from torch import Tensor
 
+from sslbench.runtime.devices import with_float64
 from sslbench.runtime.log import logger
 
 _ROWS = 1024
@@ -66,11 +67,18 @@ def faiss_index(width: int, device: torch.device) -> Any:
     return index
 
 
-def as_tensor(rows: Rows, device: torch.device | None = None) -> Tensor:
-    """The rows in float32. They may share memory with the input, so do not write to them."""
+def as_tensor(
+    rows: Rows, device: torch.device | None = None, dtype: torch.dtype = torch.float32
+) -> Tensor:
+    """The rows, rounded to float32. They may share memory with the input, so do not write to them.
+
+    Float64 is on the CPU in place of Apple's GPUs, which have none.
+    """
     if not isinstance(rows, Tensor):
         rows = torch.from_numpy(np.require(rows, np.float32, ["C", "W", "E"]))
-    return rows.detach().to(device, torch.float32)
+    if device is not None and dtype == torch.float64:
+        device = with_float64(device)
+    return rows.detach().to(device, torch.float32).to(dtype)
 
 
 def unit_rows(rows: Rows, device: torch.device | None = None) -> Tensor:
@@ -89,3 +97,9 @@ def most_probable(probabilities: Callable[[Rows], Tensor], features: Rows) -> tu
         *(probabilities(block).max(dim=1) for block in row_blocks(features)), strict=True
     )
     return torch.cat(clusters).cpu(), torch.cat(values).cpu()
+
+
+def sample_rows(count: int, most: int, seed: int) -> NDArray[np.int64]:
+    """At most ``most`` of ``count`` rows, drawn at random and listed in order."""
+    # Only the legacy generator promises the same draws in every release of NumPy.
+    return np.sort(np.random.RandomState(seed).permutation(count)[:most])

@@ -4,6 +4,7 @@ A matrix product can round the same sum differently at its edges, so equal rows 
 scores. Here scores are found in float64 and then rounded, which makes them equal again.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,11 +13,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sslbench.algorithms.kmeans import sample_rows
 from sslbench.algorithms.metrics import places_of_truth
 from sslbench.algorithms.neighbours import nearest_neighbours, weighted_vote
-from sslbench.algorithms.rows import Engine, Rows, as_tensor
-from sslbench.runtime.devices import with_float64
+from sslbench.algorithms.rows import Engine, Rows, as_tensor, sample_rows
 
 _STEPS = 2**30
 _AT_ONCE = 2**24
@@ -44,8 +43,10 @@ def distinct_rows(features: NDArray[Any]) -> tuple[NDArray[Any], NDArray[np.intp
 
 
 def are_collapsed(features: Rows) -> bool:
-    """Whether nearly all of (N, D) point one way, as far as a float32 cosine can tell."""
-    rows = _unit(features[sample_rows(len(features), _COLLAPSE_SAMPLE, 0)], torch.device("cpu"))
+    """Whether nearly all of (N, ...) point one way, as far as a float32 cosine can tell."""
+    most = min(_COLLAPSE_SAMPLE, 2 + _AT_ONCE // math.prod(features.shape[1:]))
+    sample = features[sample_rows(len(features), most, 0)]
+    rows = _unit(sample.reshape(len(sample), -1), torch.device("cpu"))
     is_same = (rows - rows.median(0).values).square().sum(1) / 2 < _COSINE_ERROR
     return len(rows) > 1 and bool(is_same.double().mean() >= _COLLAPSED_SHARE)
 
@@ -71,9 +72,10 @@ class Ranking(NamedTuple):
         return cls(starts, np.searchsorted(ordered, levels, "right") - starts, positives)
 
 
-def distances(bank: Rows, queries: Rows, device: torch.device) -> Iterator[NDArray[np.int32]]:
+def cosine_distances(
+    bank: Rows, queries: Rows, device: torch.device
+) -> Iterator[NDArray[np.int32]]:
     """For each query in turn, (N,) whole numbers that rise as the cosine with a row falls."""
-    device = with_float64(device)
     bank = _unit(bank, device)
     step = max(1, _AT_ONCE // len(bank))
     for start in range(0, len(queries), step):
@@ -119,7 +121,7 @@ def knn_hits(
             best, worst = (votes > own + slack).sum(1), (votes >= own - slack).sum(1) - 1
             in_doubt[part] |= ((best < limits) & (worst >= limits)).any(0) & (slack[:, 0] > 0)
     for part in in_doubt.nonzero()[:, 0].split(step) if in_doubt.any() else ():
-        doubtful = _unit(queries[part.numpy()], with_float64(device))
+        doubtful = _unit(queries[part.numpy()], device)
         search = _ExactSearch(bank, bank_labels, doubtful, max(ks), classes)
         for index, k in enumerate(ks):
             places[index, part] = places_of_truth(search.vote(k, temperature).cpu(), labels[part])
@@ -159,5 +161,5 @@ class _ExactSearch:
 
 
 def _unit(rows: Rows, device: torch.device) -> Tensor:
-    rows = as_tensor(rows, device).double()
+    rows = as_tensor(rows, device, torch.float64)
     return rows.div_(torch.linalg.vector_norm(rows, dim=1, keepdim=True).clamp_(min=1e-300))

@@ -12,9 +12,8 @@ from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
 from sslbench.algorithms.deepdpm import DeepDPMSettings, fit_deepdpm
-from sslbench.algorithms.kmeans import sample_rows
 from sslbench.algorithms.reduction import Reduction
-from sslbench.algorithms.rows import Rows, as_tensor, most_probable, row_blocks
+from sslbench.algorithms.rows import Rows, as_tensor, most_probable, row_blocks, sample_rows
 from sslbench.runtime.log import logger
 from sslbench.runtime.settings import Settings
 from sslbench.training.method import Method

@@ -23,11 +23,13 @@ from sslbench.analysis.gallery import (
 )
 from sslbench.analysis.items import Items, open_images, read_features
 from sslbench.analysis.prototypes import open_method
+from sslbench.data.sources import Data
 from sslbench.encoders.cache import Features
 from sslbench.encoders.encoder import EncoderSettings
 from sslbench.encoders.extraction import Extractor, Request
 from sslbench.encoders.inference import ExtractionSettings
 from sslbench.encoders.loading import load_encoder
+from sslbench.evaluation import feature_files
 from sslbench.reporting.escaping import csv_table
 from sslbench.runtime import distributed
 from sslbench.runtime.distributed import on_rank_zero, rank_zero_first
@@ -93,11 +95,12 @@ class _Plan:
 def cluster(
     weights: str | Path | nn.Module | None = None,
     *,
-    data: str | Path | None = None,
-    features: str | Path | None = None,
+    data: Data | None = None,
+    features: feature_files.Features | None = None,
+    backbone: nn.Module | None = None,
     k: int | Literal["auto"] | None = None,
     prototypes: bool = False,
-    method: str | None = None,
+    method: str | type[Method] | None = None,
     branch: str | None = None,
     seed: int = 0,
     set: Overrides | None = None,
@@ -110,10 +113,12 @@ def cluster(
 
     Args:
         weights: anything that ``load_encoder`` takes. It needs ``data``.
-        features: instead of those two, an ``.npz`` file with ``features`` and perhaps ``labels``.
+        features: instead of those two, an array (N, D), or an ``.npz`` file or a mapping with
+            ``features`` and perhaps ``labels``.
+        backbone: for a checkpoint that was trained with a module of your own, one of that kind.
         k: how many clusters k-means makes. By default, ``auto``: DeepDPM finds the number.
         prototypes: instead of ``k``, use the prototypes of a checkpoint trained here.
-        method: ``FILE.py:Class``, for the prototypes of a checkpoint trained with that file.
+        method: ``FILE.py:Class`` or the class, for the prototypes of a method of your own.
         out: by default a folder under ``clusters``, named after the data, the model and ``k``.
 
     Raises:
@@ -125,7 +130,11 @@ def cluster(
     settings = validate(ClusterSettings, parse_overrides(set))
     count, chosen = _read_k(k), distributed.start(device)
     plan = _Plan(
-        count, open_method(weights, method) if prototypes else None, int(seed), settings, chosen
+        count,
+        open_method(weights, method, backbone) if prototypes else None,
+        int(seed),
+        settings,
+        chosen,
     )
     _warn_of_idle_settings(plan, has_encoder=features is None)
 
@@ -142,7 +151,9 @@ def cluster(
     assert images is not None
     _check_size(plan, items)
     own = settings.encoder.model_dump(exclude_unset=True)
-    encoder = rank_zero_first(lambda: load_encoder(weights, branch=branch, set=own))
+    encoder = rank_zero_first(
+        lambda: load_encoder(weights, branch=branch, set=own, backbone=backbone)
+    )
     folder = _make_output_folder(out, data, plan, f"{items.name}-{encoder.model.name}")
     extractor = Extractor(encoder, chosen, settings.extraction)
     extracted = extractor.extract([Request(split) for split in images.splits], items.name)
@@ -157,7 +168,7 @@ def _check_choices(
     features: object,
     k: object,
     prototypes: bool,
-    method: str | None,
+    method: object,
     branch: str | None,
 ) -> None:
     if features is None and (weights is None or data is None):
@@ -196,13 +207,16 @@ def _warn_of_idle_settings(plan: _Plan, *, has_encoder: bool) -> None:
         logger.warning(f"The settings of {group} have no effect, since this run does not use it.")
 
 
-def _make_output_folder(out: str | Path | None, source: str | Path, plan: _Plan, name: str) -> Path:
+def _make_output_folder(out: str | Path | None, source: object, plan: _Plan, name: str) -> Path:
     how = f"k{plan.k}" if plan.k else plan.algorithm
     how += f"-seed{plan.seed}" if plan.seed else ""
     default = Path("clusters", plain_name(name)[:60].lstrip(".") + f"-{how}")
     folder = Path(out).expanduser() if out else default
     for path in (folder / file for file in (ASSIGNMENTS, SUMMARY, GALLERY)):
-        if path.is_dir() or path.resolve() == Path(source).expanduser().resolve():
+        is_input = (
+            isinstance(source, str | Path) and path.resolve() == Path(source).expanduser().resolve()
+        )
+        if path.is_dir() or is_input:
             raise UsageError(f"{path} is a folder or this run's input. Choose another --out.")
     make_folder(folder)
     return folder

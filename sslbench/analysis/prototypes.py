@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import torch
+from torch import nn
 
 from sslbench.encoders.backbones import build_backbone
 from sslbench.encoders.checkpoints.checkpoint import RUN_CHECKPOINT
@@ -16,7 +17,9 @@ from sslbench.training.run_folder import read_checkpoint
 _ADVICE = "Only a checkpoint trained here has prototypes; cluster with --k instead."
 
 
-def open_method(weights: object, reference: str | None) -> Method:
+def open_method(
+    weights: object, reference: str | type[Method] | None, backbone: nn.Module | None
+) -> Method:
     """The method in a checkpoint or a run's folder, in eval mode on the CPU.
 
     Args:
@@ -42,7 +45,8 @@ def open_method(weights: object, reference: str | None) -> Method:
         raise UsageError(f"{kind.__name__} has no prototypes. Cluster with --k instead.")
     config = validate(config_type(kind), state["config"])
     with torch.random.fork_rng(devices=[]):
-        method = kind(config.method, Setup(build_backbone(config.backbone), **state["setup"]))
+        setup = Setup(build_backbone(config.backbone, backbone), **state["setup"])
+        method = kind(config.method, setup)
     try:
         method.load_state_dict(state["model"])
     except RuntimeError as error:
@@ -53,8 +57,8 @@ def open_method(weights: object, reference: str | None) -> Method:
     return method.eval()
 
 
-def _class_name(reference: str) -> str:
+def _class_name(reference: str | type[Method]) -> str:
     """What stays the same when a method's file is moved."""
-    if plugins.is_file_reference(reference):
+    if isinstance(reference, str) and ":" in reference:
         return reference.rpartition(":")[2]
     return plugins.load("method", reference, Method).__name__

@@ -1,13 +1,16 @@
-"""The demo: every built-in method on the embedded digits, beside the baselines."""
+"""The demo: built-in methods on the embedded digits, beside the baselines."""
 
+from importlib.resources import files
 from pathlib import Path
+
+import yaml
 
 from sslbench.evaluation.run import evaluate
 from sslbench.reporting.compare import print_comparison
 from sslbench.runtime.log import logger
 from sslbench.training.run import train
 
-METHODS = ("carp", "carl", "swav", "deepcluster-v2", "sela-v2", "dino", "simclr")
+METHODS = yaml.safe_load((files("sslbench.methods") / "demo.yaml").read_bytes())["methods"]
 
 
 def demo(out: Path, device: str) -> None:

@@ -27,14 +27,14 @@ def _methods() -> _Rows:
 
 def _benchmarks() -> _Rows:
     from sslbench.evaluation.benchmark import Benchmark
-    from sslbench.evaluation.suites import catalogue
+    from sslbench.evaluation.suites import named_suites
     from sslbench.runtime.settings import setting_keys
 
     for name in plugins.registered("benchmark"):
         kind = plugins.load("benchmark", name, Benchmark)
         keys = ", ".join(setting_keys(kind.Config))
         yield name, _summary(kind) + (f" Settings: {keys}." if keys else "")
-    for name, members in catalogue()["suites"].items():
+    for name, members in named_suites().items():
         yield name, f"The suite of {', '.join(members)}."
 
 

@@ -88,9 +88,12 @@ def backbone_encoder(backbone: BackboneSettings, network: nn.Module | None = Non
     backbone = backbone.model_copy(update={"zero_init_residual": False})
     network = build_backbone(backbone) if network is None else network
     conditions: dict[str, JsonValue] = {"small_stem": True} if backbone.small_stem else {}
+    if backbone.args:
+        conditions["args"] = backbone.args
     pooling = "average"
     if backbone.arch.startswith("timm:"):
-        pooling, conditions = _timm_pooling(network), _accept_any_size_in_timm(network)
+        pooling = _timm_pooling(network)
+        conditions |= _accept_any_size_in_timm(network)
     return Encoder(
         network,
         Model(name=RANDOM, arch=backbone.arch, pooling=pooling),

@@ -1,10 +1,17 @@
 """Untrained backbones by name. Each maps images (N, 3, H, W) to pooled features (N, D)."""
 
+import copy
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
 import torch
 import torchvision
+from pydantic import JsonValue, field_validator
 from torch import Tensor, nn
 
 from sslbench.runtime.errors import UsageError, unknown_name
+from sslbench.runtime.plugins import OBJECT
 from sslbench.runtime.settings import Settings
 
 TORCHVISION_RESNETS = (
@@ -16,11 +23,22 @@ NARROW = "resnet-narrow"
 
 class BackboneSettings(Settings):
     arch: str = "resnet50"
-    """A torchvision ResNet, ``resnet-narrow``, or ``timm:NAME``."""
+    """A torchvision ResNet, ``resnet-narrow``, or ``timm:NAME``. A module is stored by its class."""
     small_stem: bool = False
     """Give a torchvision ResNet a 3x3 stride-1 stem and no max-pool, for images of 32 pixels."""
     zero_init_residual: bool = False
     """Start each residual block of a ResNet as the identity."""
+    args: dict[str, JsonValue] = {}
+    """Further arguments for torchvision's or timm's constructor, such as ``drop_path_rate``."""
+
+    @field_validator("args")
+    @classmethod
+    def _load_nothing(cls, args: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        """A checkpoint brings these too, and must not cause a file to be read or fetched."""
+        for key in args:
+            if key.startswith(("pretrained", "checkpoint", "weights", "cache_dir")):
+                raise ValueError(f"{key} would load weights; give those to --init")
+        return args
 
 
 class _WideningBlock(nn.Module):
@@ -60,10 +78,42 @@ class NarrowResNet(nn.Module):
         return features
 
 
-def build_backbone(settings: BackboneSettings) -> nn.Module:
-    """A randomly initialised backbone, drawn from torch's global generator."""
+def build_backbone(settings: BackboneSettings, module: nn.Module | None = None) -> nn.Module:
+    """A copy of the user's ``module``, or a new backbone drawn from torch's global generator."""
+    if settings.arch.startswith(OBJECT) != (module is not None):
+        raise UsageError(
+            f"The backbone was a module in Python, a {settings.arch.removeprefix(OBJECT)}, and a "
+            "checkpoint holds no code. Hand one in again, as backbone=."
+            if module is None
+            else f"The backbone is a {settings.arch}, which needs no module. Drop backbone=."
+        )
+    if module is not None:
+        return copy_module(module)
+    try:
+        return _named_backbone(settings)
+    except TypeError as error:
+        raise UsageError(f"{settings.arch} refuses backbone.args: {error}. Remove it.") from error
+
+
+def copy_module(module: Any) -> Any:
+    # Tensors that were computed, as by weight_norm, refuse to be deep-copied.
+    computed = {
+        id(value): value.detach().clone()
+        for layer in module.modules()
+        for value in vars(layer).values()
+        if isinstance(value, Tensor) and not value.is_leaf
+    }
+    try:
+        return copy.deepcopy(module, computed).cpu()
+    except (TypeError, RuntimeError) as error:
+        raise UsageError(
+            f"The module cannot be copied ({error}). Remove what blocks it."
+        ) from error
+
+
+def _named_backbone(settings: BackboneSettings) -> nn.Module:
     if settings.arch == NARROW:
-        return NarrowResNet(settings.zero_init_residual)
+        return NarrowResNet(settings.zero_init_residual, **settings.args)
     if settings.arch in TORCHVISION_RESNETS:
         return _torchvision_resnet(settings)
     if not settings.arch.startswith("timm:"):
@@ -72,12 +122,12 @@ def build_backbone(settings: BackboneSettings) -> nn.Module:
         raise UsageError(
             "Only torchvision ResNets have a small stem. Set backbone.small_stem=false."
         )
-    return timm_backbone(settings.arch.removeprefix("timm:"))
+    return timm_backbone(settings.arch.removeprefix("timm:"), False, settings.args)
 
 
 def _torchvision_resnet(settings: BackboneSettings) -> nn.Module:
     network: nn.Module = torchvision.models.get_model(
-        settings.arch, zero_init_residual=settings.zero_init_residual
+        settings.arch, zero_init_residual=settings.zero_init_residual, **settings.args
     )
     network.fc = nn.Identity()
     if settings.small_stem:
@@ -86,7 +136,9 @@ def _torchvision_resnet(settings: BackboneSettings) -> nn.Module:
     return network
 
 
-def timm_backbone(name: str, pretrained: bool = False) -> nn.Module:
+def timm_backbone(
+    name: str, pretrained: bool = False, args: Mapping[str, Any] | None = None
+) -> nn.Module:
     """A timm model without its classifier."""
     import timm
 
@@ -94,24 +146,44 @@ def timm_backbone(name: str, pretrained: bool = False) -> nn.Module:
         raise unknown_name(
             "timm model", name, timm.list_pretrained() if pretrained else timm.list_models()
         )
+    create = partial(timm.create_model, name, pretrained, num_classes=0, **args or {})
     try:
         # Transformers must take views of every size, and only they know this argument.
-        return timm.create_model(name, pretrained, num_classes=0, dynamic_img_size=True)
+        return create(dynamic_img_size=True)
     except TypeError:
-        return timm.create_model(name, pretrained, num_classes=0)
+        return create()
 
 
 @torch.no_grad()
 def feature_width(backbone: nn.Module, sides: list[int]) -> int:
     """D, found by passing a blank image of each side through a backbone on the CPU."""
-    was_training = backbone.training
+    modes = {module: module.training for module in backbone.modules()}
     for side in sides:
         try:
-            width: int = backbone.eval()(torch.zeros(1, 3, side, side)).shape[1]
+            features = backbone.eval()(torch.zeros(1, 3, side, side))
         except (AssertionError, RuntimeError) as error:
             raise UsageError(
                 f"The backbone cannot take images of {side} pixels ({error}). Set views.size and "
                 "views.local_size to sizes that it takes, or choose another recipe."
             ) from error
-    backbone.train(was_training)
-    return width
+        if not (isinstance(features, Tensor) and features.ndim == 2):
+            found = (
+                tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__
+            )
+            raise UsageError(
+                f"The backbone must give features (N, D), not {found}. Pool and flatten them."
+            )
+    for module, was_training in modes.items():
+        module.training = was_training
+    return int(features.shape[1])
+
+
+@torch.no_grad()
+def takes_channels_last(backbone: nn.Module, side: int) -> bool:
+    """A module that calls ``view`` on a convolution's output does not."""
+    trial = copy_module(backbone).eval().to(memory_format=torch.channels_last)
+    try:
+        trial(torch.zeros(2, 3, side, side).contiguous(memory_format=torch.channels_last))
+    except RuntimeError:
+        return False
+    return True

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +14,7 @@ import numpy as np
 from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 
-from sslbench.runtime.files import make_folder
+from sslbench.runtime.files import make_folder, writing
 from sslbench.runtime.log import logger
 
 Features = NDArray[np.float32]
@@ -48,7 +49,7 @@ def exclusive(path: Path) -> Iterator[None]:
 
 
 class FeatureFile:
-    """A ``.npy`` file of (rows, D) features, written in order.
+    """A ``.npy`` file of (rows, ...) features, written in order.
 
     Its header gives the final shape, so its length tells how many rows are there. What a killed run
     or a truncation leaves is therefore a valid start, and extraction goes on from its end.
@@ -64,12 +65,12 @@ class FeatureFile:
     def append(self, features: Features) -> None:
         """Add the next rows. The caller holds ``exclusive(self.path)``."""
         done, end = self._extent()
-        with self.path.open("r+b" if done else "wb") as file:
+        with writing(self.path), self.path.open("r+b" if done else "wb") as file:
             if done:
                 file.seek(end)
                 file.truncate()
             else:
-                shape = (self.rows, features.shape[1])
+                shape = (self.rows, *features.shape[1:])
                 header = {"descr": _FLOAT.str, "fortran_order": False, "shape": shape}
                 np.lib.format.write_array_header_1_0(file, header)
             file.write(features.astype(_FLOAT).tobytes())
@@ -87,11 +88,11 @@ class FeatureFile:
         try:
             with self.path.open("rb") as file:
                 np.lib.format.read_magic(file)
-                (rows, width), _, dtype = np.lib.format.read_array_header_1_0(file)
+                (rows, *row_shape), _, dtype = np.lib.format.read_array_header_1_0(file)
                 start, size = file.tell(), os.fstat(file.fileno()).st_size
         except (FileNotFoundError, ValueError, SyntaxError, TokenError):
             return 0, 0
-        row_bytes = width * _FLOAT.itemsize
+        row_bytes = math.prod(row_shape) * _FLOAT.itemsize
         if rows != self.rows or dtype != _FLOAT or not 0 < size - start <= rows * row_bytes:
             return 0, 0
         done = (size - start) // row_bytes

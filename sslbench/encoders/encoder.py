@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 import torch
-from pydantic import Field, JsonValue, PositiveFloat, PositiveInt
+from pydantic import Field, JsonValue, PositiveFloat
 from torch import Tensor, nn
 
 from sslbench.data.views.fixed import IMAGENET_MEAN, IMAGENET_STD
@@ -31,6 +31,11 @@ def describe_options(network: nn.Module) -> str:
         hooks = len(layer._forward_hooks), len(layer._forward_pre_hooks)
         options.append((type(layer).__name__, sorted(plain.items()), hooks))
     return repr(options)
+
+
+def digest_module(module: nn.Module) -> str:
+    """A hash of a module's layers, options and tensors."""
+    return Encoder(module, Model(name="-"), definition=describe_options(module)).digest()
 
 
 class Encoder(nn.Module):
@@ -117,7 +122,7 @@ class EncoderSettings(Settings):
     mean: tuple[Probability, Probability, Probability] = IMAGENET_MEAN
     """Subtracted from RGB in [0, 1]."""
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = IMAGENET_STD
-    input_size: PositiveInt | None = None
+    input_size: Annotated[int, Field(ge=1, le=4096)] | None = None
     """Run every benchmark at this side. None follows each protocol."""
     padding: Literal["symmetric", "same"] = "symmetric"
     """``same`` is TensorFlow's, which pads strided layers more after than before."""

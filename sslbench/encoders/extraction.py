@@ -3,8 +3,8 @@
 import shutil
 import time
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
@@ -16,15 +16,15 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import DataLoader
 
 from sslbench.data.dataset import ArrayImages, Images, Split
-from sslbench.data.views.fixed import CentreCrop, Preprocessing, strong_edit
-from sslbench.data.views.loader import MOST_WORKERS
+from sslbench.data.views.fixed import CentreCrop, Preprocessing, Thumbnail, strong_edit
+from sslbench.data.views.loader import MOST_WORKERS, in_workers
 from sslbench.encoders.cache import FeatureFile, Features, content_key, exclusive
 from sslbench.encoders.encoder import Encoder
 from sslbench.encoders.inference import Embedder, ExtractionSettings
 from sslbench.runtime import distributed
+from sslbench.runtime.devices import DTYPES, dtype_name
 from sslbench.runtime.distributed import on_every_rank, on_rank_zero, rank_zero_first
 from sslbench.runtime.errors import UsageError
 from sslbench.runtime.files import cache_root
@@ -46,6 +46,8 @@ class Request:
         rows: only these images, in ascending order.
         crop: first cut each image to its box in ``split.boxes``.
         edit_seed: first turn each image into a strongly edited copy.
+        layer: a submodule's name, such as ``layer3``, whose map is averaged to give the feature.
+        patches: keep the map of that layer, or of the last one, whole: (N, h, w, C).
     """
 
     split: Split
@@ -53,10 +55,14 @@ class Request:
     rows: NDArray[np.int64] | None = None
     crop: bool = False
     edit_seed: int | None = None
+    layer: str | None = None
+    patches: bool = False
 
     def __post_init__(self) -> None:
         if not len(self.indices) or (np.diff(self.indices) <= 0).any():
             raise ValueError("A request needs at least one image, and rows in ascending order.")
+        if self.patches and isinstance(self.view, Thumbnail):
+            raise ValueError("Patches need a view of one size, such as CentreCrop or Squash.")
 
     @property
     def indices(self) -> NDArray[np.int64]:
@@ -74,7 +80,7 @@ Chunk = list[list[Tensor]]
 """For each request, its images in order, as uint8 (n, H, W, 3) runs of one size."""
 
 
-class Chunks(torch.utils.data.Dataset[Chunk | UsageError]):
+class Chunks:
     """The images that requests on one split want, ``size`` at a time and each decoded once."""
 
     def __init__(self, requests: Sequence[Request], size: int) -> None:
@@ -89,13 +95,10 @@ class Chunks(torch.utils.data.Dataset[Chunk | UsageError]):
     def __len__(self) -> int:
         return -(-len(self.indices) // self.size)
 
-    def __getitem__(self, chunk: int) -> Chunk | UsageError:
+    def __call__(self, chunk: int) -> Chunk:
         views: list[list[NDArray[np.uint8]]] = [[] for _ in self.requests]
         for index in self.indices[chunk * self.size : (chunk + 1) * self.size].tolist():
-            try:
-                image = self.images.load(index)
-            except UsageError as error:
-                return error  # Raised in a worker, its message would gain a traceback.
+            image = self.images.load(index)
             for request, seen, wants in zip(self.requests, views, self._wanted[index], strict=True):
                 if wants:
                     seen.append(np.asarray(request.apply(image, index)))
@@ -125,14 +128,14 @@ class Extractor:
             "mean": list(encoder.mean),
             "std": list(encoder.std),
             "input_size": encoder.input_size,
-            "precision": settings.precision,
+            "precision": dtype_name(DTYPES[settings.precision]),
         }
         sha256 = encoder.model.sha256
         self.key = content_key(_VERSION, sha256, self.conditions) if sha256 else None
         self._folder = cache_root() / "features" if sha256 else Path(mkdtemp(prefix="sslbench-"))
         if not sha256:
             weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
-        self._embed = Embedder(encoder, device, settings)
+        self._embedder = Embedder(encoder, device, settings)
 
     def extract(self, requests: Sequence[Request], label: str = "images") -> list[Features]:
         """(N, D) features for each request, mapped from disk.
@@ -202,7 +205,7 @@ class Extractor:
         views = [np.asarray(request.apply(images.load(row), row)) for row in rows.tolist()]
         decoded = time.perf_counter()
         for _, run in groupby(views, np.shape):
-            self._embed(torch.from_numpy(np.stack(list(run))), request.view)
+            self._embed(torch.from_numpy(np.stack(list(run))), request)
         return decoded - start, time.perf_counter() - decoded
 
     def _at_size(self, requests: Sequence[Request]) -> list[Request]:
@@ -210,7 +213,9 @@ class Extractor:
 
     @property
     def _chunk_size(self) -> int:
-        return 256 if self.encoder.input_size else 24 if self.device.type == "cpu" else 64
+        if side := self.encoder.input_size:
+            return min(256, 2**26 // side**2)
+        return 24 if self.device.type == "cpu" else 64
 
     def _workers(self, images: Images, chunks: int) -> int:
         """Processes that decode. On a CPU they take cores from the network, so they are few."""
@@ -220,7 +225,8 @@ class Extractor:
         return min(MOST_WORKERS, share // 4 if self.device.type == "cpu" else share, chunks // 4)
 
     def _file(self, request: Request) -> FeatureFile:
-        view = repr(request.view), request.crop, request.edit_seed
+        view = [repr(request.view), request.crop, request.edit_seed]
+        view += [request.layer, request.patches] if request.layer or request.patches else []
         name = content_key(self.key, request.split.fingerprint, request.indices, view)
         return FeatureFile(self._folder / f"{name}.npy", len(request.indices))
 
@@ -240,32 +246,25 @@ class Extractor:
         if not self.is_quiet:
             logger.info(f"Extracting {self.encoder.model.name} on {label}: {count:,} images")
         mine = range(distributed.rank(), len(chunks), processes)
-        features = self._features(chunks, mine, self._workers(chunks.images, len(mine)))
-        with progress() as bar:
+        loaded = in_workers(chunks, mine, self._workers(chunks.images, len(mine)), self.device)
+
+        def next_features() -> dict[int, Features]:
+            runs_of = enumerate(zip(requests, next(loaded, ()), strict=False))
+            return {
+                index: torch.cat([self._embed(run, request) for run in runs]).numpy()
+                for index, (request, runs) in runs_of
+                if runs
+            }
+
+        with closing(loaded), progress() as bar:
             task = bar.add_task(label, total=count)
             for first in range(0, len(chunks), processes):
-                parts = distributed.gather_to_rank_zero(on_every_rank(lambda: next(features, {})))
+                parts = distributed.gather_to_rank_zero(on_every_rank(next_features))
                 on_every_rank(partial(_append, files, parts))
                 bar.update(task, completed=min(count, (first + processes) * chunks.size))
 
-    def _features(self, chunks: Chunks, mine: range, workers: int) -> Iterator[dict[int, Features]]:
-        """For each of this process's chunks, the features by request."""
-        loader: DataLoader[Chunk | UsageError] = DataLoader(
-            chunks,
-            batch_size=None,
-            sampler=mine,
-            num_workers=workers,
-            pin_memory=self.device.type == "cuda",
-            generator=torch.Generator(),  # Or the loader would draw from the caller's stream.
-        )
-        for chunk in loader:
-            if isinstance(chunk, UsageError):
-                raise chunk
-            yield {
-                index: torch.cat([self._embed(run, request.view) for run in runs]).numpy()
-                for index, (request, runs) in enumerate(zip(chunks.requests, chunk, strict=True))
-                if runs
-            }
+    def _embed(self, pixels: Tensor, request: Request) -> Tensor:
+        return self._embedder(pixels, request.view, request.layer, request.patches)
 
 
 def _append(files: list[FeatureFile], parts: list[dict[int, Features]]) -> None:

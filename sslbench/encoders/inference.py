@@ -3,15 +3,17 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Literal
+from typing import Annotated, Literal
 
 import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
+from sslbench.algorithms.feature_maps import LAST, feature_maps
 from sslbench.data.views.fixed import Preprocessing, normalise_pixels
 from sslbench.encoders.encoder import Encoder
+from sslbench.runtime.devices import DTYPES, EITHER_SPELLING, autocast
 from sslbench.runtime.errors import RunError, UsageError
 from sslbench.runtime.settings import Settings
 
@@ -22,7 +24,7 @@ _AGREEMENT = 1e-4
 
 
 class ExtractionSettings(Settings):
-    precision: Literal["float32", "bfloat16", "float16"] = "float32"
+    precision: Annotated[Literal["fp32", "bf16", "fp16"], EITHER_SPELLING] = "fp32"
     """Lower precision is faster on a GPU, changes scores slightly, and is recorded."""
     batch_size: PositiveInt | None = None
     """Images in one forward pass. By default it follows from their size and the device."""
@@ -37,15 +39,17 @@ class Embedder:
         self.encoder = encoder
         self.device = device
         self.settings = settings
-        self._network: nn.Module | None = None
-        self._layout = torch.contiguous_format
+        self._networks: dict[bool, tuple[nn.Module, torch.memory_format]] = {}
 
-    def __call__(self, pixels: Tensor, view: Preprocessing) -> Tensor:
-        """uint8 (N, H, W, 3) to float32 (N, D) on the CPU."""
+    def __call__(
+        self, pixels: Tensor, view: Preprocessing, layer: str | None = None, patches: bool = False
+    ) -> Tensor:
+        """uint8 (N, H, W, 3) to float32 (N, D) on the CPU, or with ``patches`` to (N, h, w, D)."""
         pixels = pixels.to(self.device, non_blocking=True)
         try:
             with torch.no_grad(), exact_float32():
-                parts = [self._batch(batch, view) for batch in pixels.split(self._size(pixels))]
+                batches = pixels.split(self._size(pixels))
+                parts = [self._batch(batch, view, layer, patches) for batch in batches]
         except torch.OutOfMemoryError as error:
             raise RunError(
                 f"Out of memory with {min(self._size(pixels), len(pixels))} images at once. "
@@ -65,17 +69,24 @@ class Embedder:
         fitting = max(1, budget // (pixels.shape[1] * pixels.shape[2]))
         return self.settings.batch_size or min(fitting, _LARGEST_BATCH["cpu" if on_cpu else "gpu"])
 
-    def _batch(self, pixels: Tensor, view: Preprocessing) -> Tensor:
+    def _batch(
+        self, pixels: Tensor, view: Preprocessing, layer: str | None, patches: bool
+    ) -> Tensor:
         images = normalise_pixels(pixels, self.encoder.mean, self.encoder.std)
-        if self._network is None:
-            self._network, self._layout = fastest(self.encoder.eval(), images[:2])
-        dtype = getattr(torch, self.settings.precision)
-        with torch.autocast(self.device.type, dtype, enabled=dtype != torch.float32):
-            scales = [
-                self._network(scaled.contiguous(memory_format=self._layout)).float()
-                for scaled in view.pyramid(images)
-            ]
-        return torch.stack(scales).mean(0)
+        folds = layer is None  # Folding would change what a convolution itself gives.
+        if folds not in self._networks:
+            self._networks[folds] = fastest(self.encoder.eval(), images[:2], folds)
+        network, layout = self._networks[folds]
+
+        def features(scaled: Tensor) -> Tensor:
+            scaled = scaled.contiguous(memory_format=layout)
+            if not (layer or patches):
+                return torch.as_tensor(network(scaled)).float()
+            maps = feature_maps(network, scaled, [layer or LAST])[1][0].float()
+            return maps.permute(0, 2, 3, 1) if patches else maps.mean((2, 3))
+
+        with autocast(self.device, DTYPES[self.settings.precision]):
+            return torch.stack([features(scaled) for scaled in view.pyramid(images)]).mean(0)
 
 
 @contextmanager
@@ -93,7 +104,9 @@ def exact_float32() -> Iterator[None]:
             torch.set_float32_matmul_precision("high")
 
 
-def fastest(encoder: Encoder, probe: Tensor) -> tuple[nn.Module, torch.memory_format]:
+def fastest(
+    encoder: Encoder, probe: Tensor, folds: bool = True
+) -> tuple[nn.Module, torch.memory_format]:
     """A channels-last copy with BatchNorm folded, if it answers ``probe`` as the encoder does."""
     try:
         plain = copy.deepcopy(encoder).to(probe.device)
@@ -109,7 +122,7 @@ def fastest(encoder: Encoder, probe: Tensor) -> tuple[nn.Module, torch.memory_fo
     # A network may reuse a convolution's output, or call `view` on it. Then it runs as it is.
     with suppress(RuntimeError, TypeError, AttributeError):
         fast = copy.deepcopy(plain)
-        for convolution, norm in pairs:
+        for convolution, norm in pairs if folds else ():
             layers = fast.get_submodule(convolution), fast.get_submodule(norm)
             fast.set_submodule(convolution, fuse_conv_bn_eval(*layers))  # type: ignore[type-var, arg-type]
             fast.set_submodule(norm, nn.Identity())

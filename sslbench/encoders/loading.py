@@ -1,6 +1,5 @@
 """From a ``--weights`` value, or a module of the user's, to an Encoder."""
 
-import copy
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from sslbench.encoders.architectures import PIXELS, RANDOM, pixels_encoder, random_encoder_named
+from sslbench.encoders.backbones import copy_module
 from sslbench.encoders.checkpoints.branches import groups_beside
 from sslbench.encoders.checkpoints.checkpoint import RUN_CHECKPOINT, Checkpoint, open_checkpoint
 from sslbench.encoders.checkpoints.formats import SUFFIXES
@@ -26,6 +26,7 @@ from sslbench.releases import RELEASES, fetch_release
 from sslbench.runtime.errors import UsageError, some_of, unknown_name
 from sslbench.runtime.files import plain_name
 from sslbench.runtime.log import logger
+from sslbench.runtime.plugins import OBJECT
 from sslbench.runtime.settings import Overrides, flatten, parse_overrides, validate
 from sslbench.schema import Model
 
@@ -33,7 +34,11 @@ _SCHEMES = (f"{RANDOM}:", "timm:", "hf:")
 
 
 def load_encoder(
-    source: str | Path | nn.Module, *, branch: str | None = None, set: Overrides | None = None
+    source: str | Path | nn.Module,
+    *,
+    branch: str | None = None,
+    set: Overrides | None = None,
+    backbone: nn.Module | None = None,
 ) -> Encoder:
     """A module, in eval mode on the CPU, that maps normalised images to pooled features.
 
@@ -42,6 +47,8 @@ def load_encoder(
             ``hf:REPO``, ``pixels``, ``random:ARCH``, or a module of your own.
         branch: which of a file's backbones. By default, the one that its authors evaluate.
         set: ``EncoderSettings``, as in ``{"mean": [0, 0, 0], "padding": "same"}``.
+        backbone: for a checkpoint that was trained with a module of your own, one of that kind.
+            A copy of it gets the checkpoint's weights.
 
     Raises:
         UsageError: the weights cannot be found, or their network cannot be reproduced exactly.
@@ -49,11 +56,17 @@ def load_encoder(
     settings = read_settings(set)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
+        if backbone is not None and (isinstance(source, nn.Module) or not is_file_source(source)):
+            raise UsageError("backbone= is for a checkpoint that was trained with it. Drop it.")
         if isinstance(source, nn.Module):
             _refuse_branch(branch, "A module")
             return module_encoder(source, settings)
         if is_file_source(source):
-            return _from_checkpoint(open_source(source, settings), branch).seal()
+            checkpoint = open_source(source, settings)
+            checkpoint.module = backbone
+            encoder = _from_checkpoint(checkpoint, branch)
+            # No hash covers the code of a user's module, so its features are never cached.
+            return encoder.eval() if checkpoint.needs_module else encoder.seal()
         return _from_name(str(source), branch, settings).seal()
 
 
@@ -96,6 +109,8 @@ def open_source(source: str | Path, settings: Mapping[str, Any]) -> Checkpoint:
         path /= RUN_CHECKPOINT
     if path.is_file():
         return open_checkpoint(path, settings)
+    if str(source).startswith(OBJECT):
+        raise UsageError("These weights were a module in Python. Hand it in again.")
     if re.match(r"https?://", str(source)):
         raise UsageError(f"{source} is an address. Download the file, and give its path.")
     if isinstance(source, Path) or len(path.parts) > 1 or path.suffix.lower() in SUFFIXES:
@@ -239,11 +254,11 @@ class _OwnModule(nn.Module):
 def module_encoder(module: nn.Module, settings: Mapping[str, Any]) -> Encoder:
     """A copy, so that the caller's module keeps its mode and device."""
     if isinstance(module, Encoder):
-        encoder: Encoder = _copy(module)
+        encoder: Encoder = copy_module(module)
         is_known = not module.has_changed()
     else:
         name = type(module).__name__
-        encoder = Encoder(_OwnModule(_copy(module)), Model(name=name, arch=name))
+        encoder = Encoder(_OwnModule(copy_module(module)), Model(name=name, arch=name))
         is_known = False
     apply_input_settings(encoder, settings)
     if is_known:
@@ -255,19 +270,3 @@ def module_encoder(module: nn.Module, settings: Mapping[str, Any]) -> Encoder:
     encoder.model.name += f"-{encoder.digest()[:8]}"
     encoder.model.source = encoder.model.name  # Still tells them apart under one --name.
     return encoder.cpu().eval()
-
-
-def _copy(module: Any) -> Any:
-    # Tensors that were computed, as by weight_norm, refuse to be deep-copied.
-    computed = {
-        id(value): value.detach().clone()
-        for layer in module.modules()
-        for value in vars(layer).values()
-        if isinstance(value, Tensor) and not value.is_leaf
-    }
-    try:
-        return copy.deepcopy(module, computed)
-    except (TypeError, RuntimeError) as error:
-        raise UsageError(
-            f"The module cannot be copied ({error}). Remove what blocks it."
-        ) from error

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from pydantic import AfterValidator, Field, JsonValue, PositiveInt
 
 from sslbench.data.dataset import Dataset, Split
-from sslbench.data.readers.imagenet import LISTS
 from sslbench.encoders.encoder import Encoder
 from sslbench.encoders.extraction import Request
 from sslbench.evaluation.uncertainty import Resampler
@@ -78,6 +77,14 @@ class Benchmark:
     """Raise it whenever the numbers would change."""
     incidental: ClassVar[tuple[str, ...]] = ()
     """Settings that are recorded as conditions, since they do not change the protocol."""
+    repeat_setting: ClassVar[str | None] = None
+    """The setting that counts its fits or draws. When that is 1, a note says what is left out."""
+    default_datasets: ClassVar[tuple[str, ...]] = ()
+    """The named datasets on which it runs without ``--data``."""
+    dataset_settings: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    """Settings that differ on a named dataset. ``--set`` overrides them."""
+    dataset_means: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+    """Unweighted means, each recorded as a dataset of its own once every member has a score."""
 
     def __init__(self, config: Any) -> None:
         self.config = config
@@ -118,7 +125,7 @@ class ImageBenchmark(Benchmark):
         """
         raise NotImplementedError(f"{type(self).__name__} defines no run().")
 
-    def passes(self, dataset: Dataset) -> int | None:
+    def encoder_passes(self, dataset: Dataset) -> int | None:
         """For the estimate of its time: the images that go through the encoder, if that is known.
 
         One that also goes back through it counts three times.
@@ -131,10 +138,8 @@ def labelled_split(dataset: Dataset, name: str, *, multilabel: bool = False) -> 
     if not any(split.labels is not None for split in dataset.splits.values()):
         raise NotApplicable("It needs labels, such as a folder for each class.")
     split = dataset.splits.get(name)
-    if split is None and dataset.is_named and dataset.name == "imagenet" and name in LISTS:
-        raise NotApplicable(
-            f"It needs SimCLR's list {LISTS[name]} in ImageNet's folder. --download fetches it."
-        )
+    if split is None and name in dataset.hints:
+        raise NotApplicable(dataset.hints[name])
     if split is None or split.labels is None or not len(split):
         raise NotApplicable(f"It needs labelled images in a '{name}' split.")
     if not multilabel:

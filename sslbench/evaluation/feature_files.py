@@ -11,12 +11,15 @@ import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from sslbench.evaluation.benchmark import Arrays, Benchmark, NotApplicable
+from sslbench.runtime.devices import upcast
 from sslbench.runtime.errors import UsageError
 from sslbench.runtime.files import atomic_path
 from sslbench.runtime.log import logger
@@ -30,22 +33,36 @@ _LARGEST_VALUE = 1e15  # The squares of a row must sum within float32.
 _ZIP_HEADER = struct.Struct("<26xHH")
 
 
-class FeaturesFile:
-    """A user's embeddings. A large array that is not compressed is mapped, not read."""
+Features = str | Path | NDArray[Any] | Tensor | Mapping[str, Any]
+"""An ``.npz`` file, its arrays by name, or the one array that it would call ``features``."""
 
-    def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser()
-        if not self.path.is_file():
-            raise UsageError(f"There is no file {path}. --features takes an .npz file.")
-        self._stamp = self._stamp_now()
-        digest = hashlib.sha256()
-        with self._archive() as archive:
-            self._members = {m.filename.removesuffix(".npy"): m for m in archive.infolist()}
-            for name in sorted(name for name in self._members if name.endswith(FEATURES)):
-                with archive.open(self._members[name]) as member:
-                    digest.update(name.encode() + hashlib.file_digest(member, "sha256").digest())  # type: ignore[call-overload]
-        self.model = Model(name=self.path.stem, sha256=digest.hexdigest(), source=self.path.name)
+
+class FeaturesFile:
+    """A user's embeddings. A large array in a file that is not compressed is mapped, not read."""
+
+    def __init__(self, source: Features) -> None:
         self._loaded: dict[str, NDArray[Any]] = {}
+        self._members: dict[str, Any]
+        digest = hashlib.sha256()
+        if isinstance(source, str | Path):
+            self.path, self._is_file = Path(source).expanduser(), True
+            if not self.path.is_file():
+                raise UsageError(f"There is no file {source}. --features takes an .npz file.")
+            self._stamp = self._stamp_now()
+            with self._archive() as archive:
+                self._members = {m.filename.removesuffix(".npy"): m for m in archive.infolist()}
+                for name in sorted(name for name in self._members if name.endswith(FEATURES)):
+                    with archive.open(self._members[name]) as member:
+                        digest.update(
+                            name.encode() + hashlib.file_digest(member, "sha256").digest()
+                        )  # type: ignore[call-overload]
+        else:
+            self.path, self._is_file = Path(FEATURES), False
+            self._members = dict(source) if isinstance(source, Mapping) else {FEATURES: source}
+            for name in sorted(name for name in self._members if name.endswith(FEATURES)):
+                digest.update(name.encode() + _npy_digest(self._array(name)))
+        name = self.path.stem if self._is_file else f"{FEATURES}-{digest.hexdigest()[:8]}"
+        self.model = Model(name=name, sha256=digest.hexdigest(), source=self.path.name)
 
     def arrays_for(self, name: str, benchmark: Benchmark) -> Arrays:
         """The checked arrays that a benchmark reads."""
@@ -65,7 +82,7 @@ class FeaturesFile:
 
     def require_unchanged(self) -> None:
         """Refuse a score whose arrays may not be those that the hash covers."""
-        if self._stamp_now() != self._stamp:
+        if self._is_file and self._stamp_now() != self._stamp:
             raise UsageError(f"{self.path} changed while it was scored. Run the command again.")
 
     def _stamp_now(self) -> tuple[int, int] | None:
@@ -95,7 +112,12 @@ class FeaturesFile:
             self._loaded[name].flags.writeable = False
         return self._loaded[name]
 
-    def _read(self, member: zipfile.ZipInfo) -> NDArray[Any]:
+    def _read(self, member: Any) -> NDArray[Any]:
+        if isinstance(member, Tensor):
+            return upcast(member.detach()).cpu().numpy()
+        if not self._is_file:
+            array = np.asarray(member)
+            return np.array(array.tolist()) if array.dtype == object else array.view()
         if member.compress_type != zipfile.ZIP_STORED or member.file_size < _MAPPED_FROM:
             with self._archive() as archive, archive.open(member) as file:
                 return np.lib.format.read_array(file, allow_pickle=False)
@@ -154,7 +176,14 @@ class FeaturesFile:
             raise self._fault(f"the labels are of different kinds: {kinds}")
 
     def _fault(self, cause: str) -> UsageError:
-        return UsageError(f"In {self.path}, {cause}. Mend the array, and save the file again.")
+        return UsageError(f"In {self.path}, {cause}. Mend the array, and give it again.")
+
+
+def _npy_digest(array: NDArray[Any]) -> bytes:
+    """That of the array's file, so that features are the same model in memory as once saved."""
+    digest = hashlib.sha256()
+    np.lib.format.write_array(SimpleNamespace(write=digest.update), array)
+    return digest.digest()
 
 
 def save_features(path: Path, by_benchmark: Mapping[str, Arrays]) -> None:

@@ -11,7 +11,14 @@ import numpy as np
 
 from sslbench.algorithms.ties import are_collapsed
 from sslbench.data.dataset import Dataset
-from sslbench.data.sources import EMBEDDED, DatasetAbsent, dataset_name, is_present, open_dataset
+from sslbench.data.sources import (
+    EMBEDDED,
+    Data,
+    DatasetAbsent,
+    dataset_name,
+    is_present,
+    open_dataset,
+)
 from sslbench.encoders.cache import content_key
 from sslbench.encoders.extraction import Request
 from sslbench.evaluation.benchmark import Arrays, Benchmark, NotApplicable, Outcome
@@ -53,7 +60,7 @@ class Job:
             raise ValueError("An Outcome needs metrics, and a headline that names only those.")
         settings = self.benchmark.config.model_dump(mode="json") | outcome.settings
         incidental = {key: settings.pop(key, None) for key in self.benchmark.incidental}
-        is_single_run = 1 in (settings.get("fits"), settings.get("runs"))
+        is_single_run = settings.get(self.benchmark.repeat_setting) == 1
         features = [rows for name, rows in arrays.items() if name.endswith("features")]
         left_out = {key for key, value in outcome.settings.items() if value is None}
         return self._score(
@@ -128,16 +135,17 @@ def is_crash(error: Exception) -> bool:
     return not isinstance(error, UsageError | RunError)
 
 
-def require_paths(data: Sequence[str | Path]) -> None:
+def require_paths(data: Sequence[Data]) -> None:
     """Report a mistyped --data before any weights are downloaded."""
     for source in data:
-        if dataset_name(source) is None and not Path(source).expanduser().exists():
+        is_path = isinstance(source, str | Path) and dataset_name(source) is None
+        if is_path and not Path(str(source)).expanduser().exists():
             open_dataset(source)
 
 
 def plan_jobs(
     entries: Sequence[Entry],
-    data: Sequence[str | Path],
+    data: Sequence[Data],
     *,
     download: bool,
     skip_corrupt: bool,
@@ -151,7 +159,7 @@ def plan_jobs(
     wanted = _wanted(entries, data, download)
     groups = []
     # A fault in the user's own files is reported before any dataset is downloaded.
-    for source in sorted(wanted, key=lambda source: dataset_name(source) is not None):
+    for source, own in sorted(wanted, key=lambda pair: dataset_name(pair[0]) is not None):
         fetches = download and not dry_run
         opening = partial(open_dataset, source, download=fetches, skip_corrupt=skip_corrupt)
         try:
@@ -160,32 +168,33 @@ def plan_jobs(
             name = dataset_name(source)
             if name is None or (len(wanted) == 1 and not (download and dry_run)):
                 raise
-            groups.append([Job(e.name, e.build(), name, error=error) for e in wanted[source]])
+            groups.append([Job(e.name, e.build(), name, error=error) for e in own])
         else:
-            groups.append([_job(entry, dataset) for entry in wanted[source]])
+            groups.append([_job(entry, dataset) for entry in own])
     return groups
 
 
 def _wanted(
-    entries: Sequence[Entry], data: Sequence[str | Path], download: bool
-) -> dict[str | Path, list[Entry]]:
+    entries: Sequence[Entry], data: Sequence[Data], download: bool
+) -> list[tuple[Data, Sequence[Entry]]]:
     if data:
-        return {dataset_name(source) or source: list(entries) for source in data}
-    wanted: dict[str | Path, list[Entry]] = {}
+        keys = ((dataset_name(s) or s) if isinstance(s, str | Path) else id(s) for s in data)
+        return [(source, entries) for source in dict(zip(keys, data, strict=True)).values()]
+    wanted: dict[str, list[Entry]] = {}
     for entry in entries:
-        for name in entry.datasets:
+        for name in entry.kind.default_datasets:
             wanted.setdefault(name, []).append(entry)
-    if not (wanted and (download or any(is_present(str(name)) for name in wanted))):
+    if not (wanted and (download or any(is_present(name) for name in wanted))):
         logger.info(
             f"No dataset of this suite is under {data_root()}, so {EMBEDDED} is used. Give your "
             "own with --data, or see `sslbench data` for how to get the real ones."
         )
-        return {EMBEDDED: list(entries)}
-    if homeless := [entry for entry in entries if not entry.datasets]:
+        return [(EMBEDDED, entries)]
+    if homeless := [entry for entry in entries if not entry.kind.default_datasets]:
         names = ", ".join(entry.name for entry in homeless)
         logger.warning(f"With no --data and no datasets of its own, {names} runs on {EMBEDDED}.")
         wanted[EMBEDDED] = homeless
-    return wanted
+    return list(wanted.items())
 
 
 def _job(entry: Entry, dataset: Dataset) -> Job:

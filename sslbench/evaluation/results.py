@@ -1,7 +1,9 @@
-"""One model's scores as they come in: written to its file, announced, and averaged."""
+"""Each model's result file, and its scores as they come in: written, announced and averaged."""
 
 import platform
+import re
 import traceback
+from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
@@ -10,14 +12,17 @@ from pydantic import JsonValue
 
 from sslbench.encoders.cache import content_key
 from sslbench.evaluation.jobs import Job, is_crash, is_skip
-from sslbench.evaluation.suites import catalogue
+from sslbench.evaluation.suites import Entry
 from sslbench.evaluation.uncertainty import average
 from sslbench.runtime import distributed
 from sslbench.runtime.devices import device_name
 from sslbench.runtime.distributed import on_rank_zero
+from sslbench.runtime.errors import UsageError
+from sslbench.runtime.files import make_folder
 from sslbench.runtime.log import is_rank_zero, logger, printable
-from sslbench.schema import Metric, Model, Score, add_score, number, read_result
+from sslbench.schema import Metric, Model, Score, add_score, check_same_model, number, read_result
 
+_LONGEST_NAME = 200
 _LIBRARIES = ("sslbench", "torch", "torchvision", "timm", "numpy", "scikit-learn", "pillow")
 
 
@@ -75,16 +80,16 @@ class ResultWriter:
             self.errors.append(error)
         self.add(job.unfinished(error))
 
-    def add_means(self) -> None:
+    def add_means(self, entries: Sequence[Entry]) -> None:
         """Record each mean over datasets that this run has completed or changed."""
-        for mean in on_rank_zero(self._means):
+        for mean in on_rank_zero(lambda: self._means(entries)):
             self.add(mean)
 
-    def _means(self) -> list[Score]:
+    def _means(self, entries: Sequence[Entry]) -> list[Score]:
         # Earlier runs count too. This run's scores come last, and so replace theirs.
         known = [*read_result(self.path).scores, *self.scores]
         means = []
-        for benchmark, groups in catalogue()["means"].items():
+        for benchmark, groups in ((entry.name, entry.kind.dataset_means) for entry in entries):
             for name, datasets in groups.items():
                 members = [
                     score
@@ -116,6 +121,7 @@ def _mean(name: str, scores: list[Score]) -> Score:
         benchmark=first.benchmark,
         version=first.version,
         dataset=name,
+        mean_of=[score.dataset for score in scores],
         fingerprint=content_key([score.fingerprint for score in scores]),
         settings=first.settings,
         metrics={metric: average([s.metrics[metric] for s in scores]) for metric in shared},
@@ -133,3 +139,41 @@ def _shown(name: str, metric: Metric) -> str:
         number(v, metric.unit) for v in (metric.value, metric.low, metric.high) if v is not None
     )
     return f"{name} {value}" + (f" [{', '.join(ends)}]" if ends else "")
+
+
+def check_names(names: Sequence[str], models: int) -> None:
+    if names and len(names) != models:
+        raise UsageError(
+            f"There are {models} models and {len(names)} names. Give --name once for each model, "
+            "in the same order, or not at all."
+        )
+    for name in names:
+        if not name.strip() or len(name.encode(errors="replace")) > _LONGEST_NAME:
+            raise UsageError(f"--name takes 1 to {_LONGEST_NAME} bytes of text, not '{name}'.")
+
+
+def file_stem(name: str) -> str:
+    """A name without what a file system refuses, hides or takes for a folder."""
+    return re.sub(r'^\.|[\x00-\x1f<>:"/\\|?*]', "_", name)
+
+
+def result_paths(models: Sequence[Model], out: str | Path | None, dry_run: bool) -> list[Path]:
+    """Each model's result file, checked to be writable and not to belong to other weights."""
+    place = Path(out or "results").expanduser()
+    if place.suffix.lower() != ".json" or place.is_dir():
+        paths = [place / f"{file_stem(model.name)}.json" for model in models]
+    elif len(models) == 1:
+        paths = [place]
+    else:
+        raise UsageError(f"{out} can hold one model, and there are {len(models)}. Give a folder.")
+    for model, path in zip(models, paths, strict=True):
+        if [str(other).casefold() for other in paths].count(str(path).casefold()) > 1:
+            raise UsageError(
+                f"Several models are named '{model.name}'. Give --name once for each model."
+            )
+        if not dry_run:
+            make_folder(path.parent)
+        if path.is_dir():
+            raise UsageError(f"{path} is a folder. Choose another --name or --out.")
+        check_same_model(path, model)
+    return paths

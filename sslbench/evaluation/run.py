@@ -9,13 +9,14 @@ import numpy as np
 import torch
 from torch import nn
 
-from sslbench.encoders.architectures import random_encoder
+from sslbench.data.sources import Data, several
+from sslbench.encoders.architectures import PIXELS, RANDOM, random_encoder
 from sslbench.encoders.encoder import INPUT_KEYS, Encoder
 from sslbench.encoders.extraction import Extractor
 from sslbench.encoders.inference import ExtractionSettings
-from sslbench.encoders.loading import load_encoder, read_settings
+from sslbench.encoders.loading import is_file_source, load_encoder, read_settings
 from sslbench.evaluation.benchmark import Arrays, ImageBenchmark, NotApplicable
-from sslbench.evaluation.feature_files import FEATURES, FeaturesFile
+from sslbench.evaluation.feature_files import FEATURES, Features, FeaturesFile
 from sslbench.evaluation.jobs import (
     Job,
     is_skip,
@@ -24,18 +25,15 @@ from sslbench.evaluation.jobs import (
     require_paths,
     require_work,
 )
-from sslbench.evaluation.models import (
-    Weights,
+from sslbench.evaluation.results import (
+    ResultWriter,
     check_names,
+    describe_environment,
     file_stem,
-    load_encoders,
-    recorded_model,
     result_paths,
-    with_random,
 )
-from sslbench.evaluation.results import ResultWriter, describe_environment
 from sslbench.evaluation.runner import Runner, describe_jobs, describe_work, score_arrays
-from sslbench.evaluation.suites import Entry, resolve_suite
+from sslbench.evaluation.suites import Choice, Entry, resolve_suite
 from sslbench.runtime import distributed
 from sslbench.runtime.distributed import on_rank_zero, rank_zero_first
 from sslbench.runtime.errors import RunError, UsageError
@@ -43,16 +41,19 @@ from sslbench.runtime.files import make_folder
 from sslbench.runtime.log import is_rank_zero, logger, printable
 from sslbench.runtime.settings import Overrides, parse_overrides, validate
 from sslbench.schema import Model
+from sslbench.training.config import default_encoder_shape
 
+Weights = str | Path | nn.Module
 _OpenWriters = Callable[[Sequence[Model]], list[ResultWriter]]
 
 
 def evaluate(
     weights: Weights | Iterable[Weights] | None = None,
     *,
-    features: str | Path | Iterable[str | Path] | None = None,
-    suite: str | Iterable[str] = "all",
-    data: str | Path | Iterable[str | Path] | None = None,
+    features: Features | Iterable[Features] | None = None,
+    suite: Choice | Iterable[Choice] = "all",
+    data: Data | Iterable[Data] | None = None,
+    backbone: nn.Module | None = None,
     download: bool = False,
     branch: str | None = None,
     name: str | Iterable[str] | None = None,
@@ -68,9 +69,11 @@ def evaluate(
 
     Args:
         weights: one or several of what ``load_encoder`` takes, or ``random``.
-        features: instead of weights, one or several ``.npz`` files of embeddings.
-        suite: ``all``, ``paper``, benchmarks' names, or ``FILE.py:Class``.
-        data: datasets' names or paths. By default the suite's own, or else ``digits``.
+        features: instead of weights, one or several ``.npz`` files of embeddings, or mappings
+            from the same names to arrays or tensors.
+        suite: ``all``, ``paper``, benchmarks' names, ``FILE.py:Class``, or ``Benchmark`` classes.
+        data: one or several names, paths or datasets. By default the suite's own, or ``digits``.
+        backbone: for a checkpoint that was trained with a module of your own, one of that kind.
         download: fetch the named datasets that are absent.
         branch: which backbone of a checkpoint.
         name: what to call each model.
@@ -103,7 +106,8 @@ def evaluate(
 
     if files:
         for_images = {
-            "--data": data,
+            "--data": several(data),
+            "backbone=": backbone is not None,
             "--download": download,
             "--branch": branch,
             "--save-features": save_features,
@@ -115,10 +119,10 @@ def evaluate(
         return _score_files(files, entries, chosen, open_writers, dry_run)
 
     settings = read_settings(overrides.get("encoder"))
-    extraction = validate(ExtractionSettings, overrides.get("extraction", {}), "extraction.")
-    datasets = _listed(data)
+    extraction = validate(ExtractionSettings, overrides.get("extraction") or {}, "extraction.")
+    datasets = several(data)
     require_paths(datasets)
-    loaded = rank_zero_first(partial(load_encoders, sources, branch, settings))
+    loaded = rank_zero_first(partial(_load_encoders, sources, branch, settings, backbone))
     groups = plan_jobs(
         entries, datasets, download=download, skip_corrupt=skip_corrupt, dry_run=dry_run
     )
@@ -130,8 +134,8 @@ def evaluate(
         if all(job.error for jobs in groups for job in jobs):
             return []
     require_work([job for jobs in groups for job in jobs])
-    encoders = with_random(loaded, partial(_default_random, groups, chosen, settings))
-    writers = open_writers([recorded_model(encoder) for encoder in encoders])
+    encoders = _with_random(loaded, partial(_default_random, groups, chosen, settings))
+    writers = open_writers([_recorded_model(encoder) for encoder in encoders])
     for encoder, writer in zip(encoders, writers, strict=True):
         runner = Runner(Extractor(encoder, chosen, extraction), writer, len(groups) == 1)
         lines = describe_work(runner, groups, bool(save_features), is_strict=dry_run)
@@ -149,7 +153,7 @@ def evaluate(
                     [j for j in jobs if isinstance(j.benchmark, ImageBenchmark) == trains], path
                 )
     for writer in writers:
-        writer.add_means()
+        writer.add_means(entries)
     return _conclude(writers)
 
 
@@ -162,17 +166,59 @@ def _say(lines: Iterable[str], is_result: bool) -> None:
 
 
 def _listed(value: object) -> list[Any]:
-    if isinstance(value, Iterable) and not isinstance(value, str | nn.Module):
+    if isinstance(value, Iterable) and not isinstance(
+        value, str | nn.Module | Mapping | np.ndarray | torch.Tensor
+    ):
         return list(value)
     return [] if value is None else [value]
+
+
+def _load_encoders(
+    sources: Sequence[Weights],
+    branch: str | None,
+    settings: Mapping[str, Any],
+    backbone: nn.Module | None,
+) -> list[Encoder | None]:
+    """An encoder for each source but ``random``, which waits for the others and the data."""
+    in_file = [not isinstance(source, nn.Module) and is_file_source(source) for source in sources]
+    if branch is not None and not any(in_file):
+        raise UsageError("--branch chooses within a checkpoint, and none was given. Drop it.")
+    if settings and all(source == PIXELS for source in sources):
+        logger.warning(f"The settings of encoder have no effect on {PIXELS}.")
+    if backbone is not None and not any(in_file):
+        raise UsageError("backbone= is for a checkpoint that was trained with it. Drop it.")
+    for_files: dict[str, Any] = {"branch": branch, "backbone": backbone}
+    return [
+        None
+        if source == RANDOM
+        else load_encoder(source, set=settings, **for_files if is_file else {})
+        for source, is_file in zip(sources, in_file, strict=True)
+    ]
+
+
+def _with_random(loaded: Sequence[Encoder | None], alone: Callable[[], Encoder]) -> list[Encoder]:
+    """Fill in ``random``: the first network beside it, untrained, or else ``alone()``."""
+    networks = [e for e in loaded if e is not None and next(e.parameters(), None) is not None]
+
+    def random() -> Encoder:
+        encoder = networks[0].untrained() if networks else alone()
+        encoder.model.name = encoder.model.source = RANDOM
+        logger.info(f"{RANDOM}: an untrained {encoder.model.arch}")
+        return encoder
+
+    return [random() if encoder is None else encoder for encoder in loaded]
+
+
+def _recorded_model(encoder: Encoder) -> Model:
+    """A user's module has no hash to cache by, but its tensors still tell whose file this is."""
+    model = encoder.model
+    return model if model.sha256 else model.model_copy(update={"sha256": encoder.digest()})
 
 
 def _default_random(
     groups: Sequence[Sequence[Job]], device: torch.device, settings: Mapping[str, Any]
 ) -> Encoder:
     """The network that ``train`` would start from on the first dataset."""
-    from sslbench.training.config import default_encoder_shape
-
     dataset = next(job.dataset for jobs in groups for job in jobs if job.dataset)
     encoder = random_encoder(*default_encoder_shape(dataset, device))
     return load_encoder(encoder, set={key: settings[key] for key in INPUT_KEYS & settings.keys()})
@@ -201,7 +247,7 @@ def _features_paths(
 
 
 def _score_files(
-    paths: Sequence[str | Path],
+    paths: Sequence[Features],
     entries: Sequence[Entry],
     device: torch.device,
     open_writers: _OpenWriters,

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from sslbench.algorithms.kmeans import sample_rows
+from sslbench.algorithms.rows import sample_rows
 from sslbench.data.sources import EMBEDDED
 from sslbench.data.views.fixed import describe_input
 from sslbench.encoders.cache import content_key, exclusive
@@ -160,7 +160,7 @@ class Runner:
         for job in left:
             if isinstance(job.benchmark, ImageBenchmark):
                 assert job.dataset is not None
-                if passes := job.benchmark.passes(job.dataset):
+                if passes := job.benchmark.encoder_passes(job.dataset):
                     loads.append((next(iter(job.requests.values())), passes))
                 else:
                     unknown.append(job.name)
@@ -185,7 +185,7 @@ class Runner:
         if self.extractor.key is None:
             return None
         kind = type(job.benchmark)
-        code = job.name, kind.version, [code_hash(k, with_sslbench=True) for k in (kind, Runner)]
+        code = job.name, kind.version, code_hash(kind, Runner, with_sslbench=True)
         data = job.unfinished(UsageError()).model_dump(), job.fingerprint
         settings = job.benchmark.config.model_dump(mode="json")
         return content_key(self.extractor.key, self.extractor.device.type, code, data, settings)

@@ -32,11 +32,15 @@ _OTHER_GROUPS: dict[str, type[Settings]] = {
 }
 
 
+Choice = str | type[Benchmark] | Benchmark
+"""A benchmark's or a suite's name, ``FILE.py:Class``, a class, or an instance with its settings."""
+
+
 @cache
-def catalogue() -> dict[str, Any]:
-    """The content of ``benchmarks/suites.yaml``."""
-    text = files("sslbench.benchmarks").joinpath("suites.yaml").read_text(encoding="utf-8")
-    return dict(yaml.safe_load(text))
+def named_suites() -> dict[str, list[str]]:
+    """The members of each suite, as ``benchmarks/suites.yaml`` has them."""
+    content = (files("sslbench.benchmarks") / "suites.yaml").read_bytes()
+    return dict(yaml.safe_load(content)["suites"])
 
 
 @dataclass(frozen=True)
@@ -47,56 +51,57 @@ class Entry:
     kind: type[Benchmark]
     overrides: Mapping[str, Any]
 
-    @property
-    def datasets(self) -> list[str]:
-        """The named datasets on which it runs without ``--data``."""
-        return list(catalogue()["datasets"].get(self.name, []))
-
     def build(self, dataset: Dataset | None = None) -> Benchmark:
         """The benchmark with its defaults, then a named dataset's protocol, then the user's."""
-        protocols = catalogue()["protocols"].get(self.name, {})
-        protocol = protocols.get(dataset.name, {}) if dataset and dataset.is_named else {}
-        values = merge(protocol, self.overrides)
+        name = dataset.name if dataset and dataset.is_named else ""
+        values = merge(self.kind.dataset_settings.get(name, {}), self.overrides)
         return self.kind(validate(self.kind.Config, values, f"{self.name}."))
 
 
-def resolve_suite(suite: str | Iterable[str], overrides: Mapping[str, Any]) -> list[Entry]:
+def resolve_suite(suite: Choice | Iterable[Choice], overrides: Mapping[str, Any]) -> list[Entry]:
     """The benchmarks that ``suite`` names, once each, with every setting checked."""
     entries: dict[str, Entry] = {}
-    for reference in _references(suite):
-        kind = plugins.load("benchmark", reference, Benchmark)
+    for choice in _choices(suite):
+        own = choice.config.model_dump(exclude_unset=True) if isinstance(choice, Benchmark) else {}
+        kind = plugins.load(
+            "benchmark", type(choice) if isinstance(choice, Benchmark) else choice, Benchmark
+        )
         if issubclass(kind, ImageBenchmark):
             code_hash(kind, with_sslbench=True)  # Now, while the files are as they were imported.
-        name = to_snake(kind.__name__) if ":" in reference else reference
-        taken = {*plugins.registered("benchmark"), *_OTHER_GROUPS, *entries}
-        if ":" in reference and name in taken:
-            raise UsageError(f"The name '{name}' is taken. Rename the class in {reference}.")
-        entries[name] = Entry(name, kind, overrides.get(name, {}))
+        name = plugins.canonical_name("benchmark", choice if isinstance(choice, str) else kind)
+        if ":" in name:
+            name = to_snake(kind.__name__)
+            if name in {*plugins.registered("benchmark"), *_OTHER_GROUPS, *entries}:
+                raise UsageError(f"The name '{name}' is taken. Rename the class {kind.__name__}.")
+        given = overrides.get(name)
+        entry = Entry(name, kind, merge(own, given if isinstance(given, Mapping) else {}))
+        if entries.setdefault(name, entry) != entry:
+            raise UsageError(f"{name} is given twice with other settings. Evaluate once for each.")
     _check_groups(overrides, entries)
     for entry in entries.values():
         entry.build()
     return list(entries.values())
 
 
-def _references(suite: str | Iterable[str]) -> list[str]:
-    suites = catalogue()["suites"]
-    known = [*suites, *plugins.registered("benchmark")]
-    references = []
-    for word in (suite if isinstance(suite, str) else ",".join(suite)).split(","):
-        word = word.strip()
-        if ".py" in word:
-            references.append(word)
-        elif word.lower() in known:
-            references += suites.get(word.lower(), [word.lower()])
-        elif word:
-            raise unknown_name("benchmark or suite", word, known)
-    if not references:
+def _choices(suite: Choice | Iterable[Choice]) -> list[Choice]:
+    known = [*named_suites(), *plugins.registered("benchmark")]
+    choices: list[Choice] = []
+    for given in [suite] if isinstance(suite, str) or not isinstance(suite, Iterable) else suite:
+        if not isinstance(given, str):
+            choices.append(given)
+            continue
+        for word in filter(None, map(str.strip, given.split(","))):
+            if ".py" not in word and word.lower() not in known:
+                raise unknown_name("benchmark or suite", word, known)
+            choices += [word] if ".py" in word else named_suites().get(word.lower(), [word.lower()])
+    if not choices:
         raise UsageError("--suite names no benchmark. Try --suite all.")
-    return list(dict.fromkeys(references))
+    return list(dict.fromkeys(choices))
 
 
 def _check_groups(overrides: Mapping[str, Any], entries: Mapping[str, Entry]) -> None:
     for group, values in overrides.items():
+        values = {} if values is None else values
         if isinstance(values, Mapping) and group in (*entries, *_OTHER_GROUPS):
             continue
         if isinstance(values, Mapping) and group in plugins.registered("benchmark"):

@@ -2,22 +2,24 @@
 
 from collections.abc import Sequence
 from statistics import NormalDist
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy.special import stdtrit
 
+from sslbench.algorithms.metrics import item_scores
 from sslbench.encoders.cache import content_key
 from sslbench.schema import RESAMPLES, Metric
 
+Better = Literal["higher", "lower"] | None
 _Z = NormalDist().inv_cdf(0.975)
 _DECIMALS = 3
 _ITEMS_AT_ONCE = 8192
 
 
 class Resampler:
-    """Makes metrics in percent, with resamplings of the test items that the fingerprint fixes.
+    """Makes metrics, with resamplings of the test items that the fingerprint fixes.
 
     A score that is the mean of several runs (fits, draws) gives one row for each run.
     """
@@ -39,8 +41,15 @@ class Resampler:
         """The percentage of (items,) or (runs, items) booleans that are true."""
         return self.mean(100.0 * np.asarray(is_correct))
 
-    def mean(self, values: ArrayLike, *, signed: bool = False) -> Metric:
-        """The mean of (items,) or (runs, items) percentages; ``signed`` if it can be below 0."""
+    def mean(
+        self, values: ArrayLike, *, signed: bool = False, unit: str = "%", better: Better = None
+    ) -> Metric:
+        """The mean of (items,) or (runs, items) values.
+
+        Args:
+            signed: for a percentage, that it can be below 0.
+            unit, better: as in ``Metric``.
+        """
         values = np.atleast_2d(np.asarray(values, np.float64))
         items = values.shape[1]
         blocks = [slice(i, i + _ITEMS_AT_ONCE) for i in range(0, items, _ITEMS_AT_ONCE)]
@@ -48,17 +57,41 @@ class Resampler:
         # Of a mean, the variance is known exactly. Percentages vary at most as 0 and 100 do.
         per_item = values.mean(0)
         variance = per_item.var() * _widening(items) ** 2
-        if per_item.min() >= 0 and per_item.max() <= 100:
+        if unit == "%" and per_item.min() >= 0 and per_item.max() <= 100:
             variance = min(variance, per_item.mean() * (100 - per_item.mean()))
-        return _metric(values.mean(1), np.asarray(totals) / items, items, variance / items, signed)
+        resampled = np.asarray(totals) / items
+        return _metric(values.mean(1), resampled, items, variance / items, signed, unit, better)
 
-    def statistic(self, runs: ArrayLike, resampled: ArrayLike, items: int) -> Metric:
-        """Any other percentage, from its values (runs,) and those (runs, 200) under ``counts``."""
-        return _metric(np.atleast_1d(runs), np.atleast_2d(resampled), items, None, signed=False)
+    def statistic(
+        self,
+        runs: ArrayLike,
+        resampled: ArrayLike,
+        items: int,
+        *,
+        unit: str = "%",
+        better: Better = None,
+    ) -> Metric:
+        """Any other score, from its values (runs,) and those (runs, 200) under ``counts``."""
+        runs, resampled = np.atleast_1d(runs), np.atleast_2d(resampled)
+        return _metric(runs, resampled, items, None, False, unit, better)
+
+    def clustering(
+        self, labels: ArrayLike, clusters: ArrayLike, *, for_one_run: bool = False
+    ) -> dict[str, Metric]:
+        """``nmi``, ``ami``, ``ari`` and Hungarian ``accuracy`` of clusters (items,) or (runs, items).
+
+        With ``for_one_run`` an interval is where one more run would fall, not their mean.
+        """
+        runs = [item_scores(labels, run) for run in np.atleast_2d(clusters)]
+        metrics = {}
+        for name in runs[0]:
+            is_signed = name in ("ami", "ari")
+            metric = self.mean([run[name] for run in runs], signed=is_signed)
+            metrics[name] = _for_one_run(metric, is_signed) if for_one_run else metric
+        return metrics
 
 
-def covering_runs(metric: Metric, *, signed: bool = False) -> Metric:
-    """The metric with an interval for one more run, for a protocol that others run only once."""
+def _for_one_run(metric: Metric, signed: bool) -> Metric:
     if not metric.runs or metric.low is None or metric.high is None:
         return metric
     spread = np.std(metric.runs, ddof=1) * stdtrit(len(metric.runs) - 1, 0.975)
@@ -70,23 +103,36 @@ def covering_runs(metric: Metric, *, signed: bool = False) -> Metric:
 
 
 def average(metrics: Sequence[Metric]) -> Metric:
-    """The unweighted mean of percentages measured on independent test sets."""
-    value = float(np.mean([metric.value for metric in metrics]))
-    if not all(metric.resamples for metric in metrics):
-        return Metric(value=value)
-    resamples = np.array([metric.resamples for metric in metrics])
-    margin = _Z * np.sqrt(resamples.var(1, ddof=1).sum()) / len(metrics)
-    low, high = max(value - margin, 0), min(value + margin, 100)
-    return Metric(value=value, low=low, high=high, resamples=_rounded(resamples.mean(0)))
+    """The unweighted mean of scores that were measured on independent test sets."""
+    value, unit = float(np.mean([metric.value for metric in metrics])), metrics[0].unit
+    mean = Metric(value=value, unit=unit, better=metrics[0].better)
+    if all(metric.resamples for metric in metrics):
+        resamples = np.array([metric.resamples for metric in metrics])
+        margin = _Z * np.sqrt(resamples.var(1, ddof=1).sum()) / len(metrics)
+        ends = np.clip(
+            [value - margin, value + margin], *(0, 100) if unit == "%" else (None, np.inf)
+        )
+        (mean.low, mean.high), mean.resamples = ends.tolist(), _rounded(resamples.mean(0), unit)
+    return mean
 
 
 def _metric(
-    runs: NDArray[Any], resampled: NDArray[Any], items: int, variance: float | None, signed: bool
+    runs: NDArray[Any],
+    resampled: NDArray[Any],
+    items: int,
+    variance: float | None,
+    signed: bool,
+    unit: str,
+    better: Better,
 ) -> Metric:
-    value = float(np.clip(runs.mean(), -np.inf if signed else 0, 100))
-    listed = runs.tolist() if len(runs) > 1 else None
+    most = 100 if unit == "%" else np.inf
+    signed = signed or unit != "%"
+    value = float(np.clip(runs.mean(), -np.inf if signed else 0, most))
+    metric = Metric(
+        value=value, unit=unit, better=better, runs=runs.tolist() if len(runs) > 1 else None
+    )
     if items < 2:
-        return Metric(value=value, runs=listed)
+        return metric
     deviations = (resampled.mean(0) - resampled.mean()) * _widening(items)
     own = _own_error(runs, resampled)
     variance = (deviations.var() if variance is None else variance) + own**2
@@ -94,11 +140,12 @@ def _metric(
     noise = _generator(runs, resampled).standard_normal(RESAMPLES)
     deviations += own * (noise - noise.mean()) / noise.std()
     if signed:
-        low, high = value - _Z * variance**0.5, min(value + _Z * variance**0.5, 100)
+        low, high = value - _Z * variance**0.5, min(value + _Z * variance**0.5, most)
     else:
         low, high = _wilson(value, variance, items)
-    return Metric(
-        value=value, low=low, high=high, resamples=_rounded(value + deviations), runs=listed
+    resamples = _rounded(value + deviations, unit)
+    return metric.model_copy(
+        update={"low": float(low), "high": float(high), "resamples": resamples}
     )
 
 
@@ -133,5 +180,7 @@ def _generator(*parts: Any) -> np.random.RandomState:
     return np.random.RandomState(list(bytes.fromhex(content_key(*parts))))
 
 
-def _rounded(resamples: NDArray[Any]) -> list[float]:
-    return list(resamples.round(_DECIMALS).tolist())
+def _rounded(resamples: NDArray[Any], unit: str) -> list[float]:
+    if unit == "%":
+        return list(resamples.round(_DECIMALS).tolist())
+    return [float(f"{value:.7g}") for value in resamples]

@@ -46,9 +46,9 @@ class Source(Settings):
 
     lines: list[dict[str, str]]
     settings: dict[str, dict[str, dict[str, Any]]]
-    sampled_splits: dict[str, list[str]] = {}  # noqa: RUF012 (pydantic copies defaults)
+    sampled_splits: dict[str, list[str]] = {}
     remark: str | None = None
-    notes: list[dict[str, Any]] = []  # noqa: RUF012
+    notes: list[dict[str, Any]] = []
 
     def lines_of(self, protocol: Protocol) -> list[dict[str, str]]:
         task = (protocol.benchmark, protocol.dataset)

@@ -4,17 +4,27 @@ import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import wraps
-from typing import Any, Literal, ParamSpec, TypeVar
+from typing import Annotated, Any, Literal, ParamSpec, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from pydantic import BeforeValidator
 from torch import Tensor
 
 from sslbench.runtime.distributed import local_processes
 from sslbench.runtime.errors import UsageError
 
-Precision = Literal["auto", "fp64", "fp32", "bf16", "fp16"]
+DTYPES = {
+    "fp64": torch.float64,
+    "fp32": torch.float32,
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+}
+_SHORT_NAMES = {str(dtype).removeprefix("torch."): name for name, dtype in DTYPES.items()}
+EITHER_SPELLING = BeforeValidator(lambda name: _SHORT_NAMES.get(str(name), name))
+"""Lets a setting of precision take torch's name too, as ``bfloat16`` for ``bf16``."""
+Precision = Annotated[Literal["auto", "fp64", "fp32", "bf16", "fp16"], EITHER_SPELLING]
 _HALVES = (torch.float16, torch.bfloat16)
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -42,8 +52,7 @@ def network_dtype(precision: Precision, device: torch.device) -> torch.dtype:
         precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     if precision == "fp64" and device.type == "mps":
         raise UsageError("Apple's GPUs have no float64. Use precision=fp32, or --device cpu.")
-    dtypes = {"fp64": torch.float64, "bf16": torch.bfloat16, "fp16": torch.float16}
-    return dtypes.get(precision, torch.float32)
+    return DTYPES.get(precision, torch.float32)
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
@@ -53,6 +62,10 @@ def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager
     if dtype not in _HALVES:
         return torch.autocast(device.type, enabled=False)
     return torch.autocast(device.type, dtype)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def device_name(device: torch.device) -> str:

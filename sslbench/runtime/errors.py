@@ -9,9 +9,16 @@ _MOST_LISTED = 25
 class UsageError(ValueError):
     """A user's mistake. The message names the cause and the fix; the exit status is 2."""
 
+    image: str | None = None
+    """The name of the image at fault, where training met one that it cannot read."""
+
 
 class RunError(RuntimeError):
     """Work that started properly and could not finish; the exit status is 1."""
+
+
+class DiskFull(RunError, OSError):
+    """A file could not be written for want of space."""
 
 
 class Interrupted(KeyboardInterrupt):

@@ -1,6 +1,7 @@
 """Where data and caches live, and writing files whole or not at all."""
 
 import codecs
+import errno
 import os
 import re
 import uuid
@@ -10,7 +11,7 @@ from pathlib import Path
 
 from platformdirs import user_cache_path, user_data_path
 
-from sslbench.runtime.errors import UsageError
+from sslbench.runtime.errors import DiskFull, UsageError
 
 DATA_VARIABLE = "SSLBENCH_DATA"
 CACHE_VARIABLE = "SSLBENCH_CACHE"
@@ -51,7 +52,7 @@ def read_text(path: Path) -> str:
 
 def absolute(path: str | Path) -> Path:
     """Without ``~`` and ``..``, and not resolved, so that a link keeps its own name."""
-    return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
+    return Path(os.path.abspath(os.path.expanduser(path)))
 
 
 def plain_name(text: str) -> str:
@@ -72,14 +73,31 @@ def make_folder(path: Path) -> None:
 
 
 @contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Name the file when the disk is full. torch reports that as an error of its own."""
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        cause = error if isinstance(error, OSError) else error.__context__
+        is_full = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        if not (isinstance(cause, OSError) and cause.errno in is_full):
+            raise
+        kept = " Its earlier content is whole." if path.exists() else ""
+        raise DiskFull(
+            f"Cannot write {path}: {cause.strerror}.{kept} Free some space there, and go on."
+        ) from error
+
+
+@contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
     """Yield a scratch path that replaces ``path`` once the block ends without an error."""
     make_folder(path.parent)
     scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
     try:
-        yield scratch
-        with scratch.open("rb+") as written:
-            os.fsync(written.fileno())
+        with writing(path):
+            yield scratch
+            with scratch.open("rb+") as written:
+                os.fsync(written.fileno())
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""Finding methods and benchmarks, by registered name or as ``FILE.py:Class``."""
+"""Finding methods and benchmarks, by registered name, as ``FILE.py:Class``, or as a class."""
 
 import hashlib
 import importlib.util
@@ -13,6 +13,8 @@ from sslbench.runtime.errors import UsageError, unknown_name
 
 Kind = Literal["method", "benchmark"]
 PluginT = TypeVar("PluginT")
+OBJECT = "object:"
+"""How a stored setting starts whose value was a Python object, which must be handed in again."""
 
 
 _opened: dict[str, set[str]] = {}
@@ -28,21 +30,30 @@ def is_file_reference(reference: str) -> bool:
     return reference.rpartition(":")[0].endswith(".py")
 
 
-def canonical_name(kind: Kind, reference: str) -> str:
-    """One spelling for what has several: the longest of its registered names."""
-    if is_file_reference(reference):
-        return reference
+def canonical_name(kind: Kind, reference: str | type) -> str:
+    """One spelling for what has several: the longest of its registered names, if it has any."""
     points = entry_points(group=f"sslbench.{kind}s")
-    aliases = points.select(value=points[reference.lower()].value).names
-    return max(sorted(aliases), key=len)
+    if isinstance(reference, type):
+        aliases = points.select(value=f"{reference.__module__}:{reference.__qualname__}").names
+        return max(sorted(aliases), key=len, default=OBJECT + reference.__name__)
+    if reference.lower() not in points.names:
+        return reference
+    return max(sorted(points.select(value=points[reference.lower()].value).names), key=len)
 
 
-def load(kind: Kind, reference: str, base: type[PluginT]) -> type[PluginT]:
-    """The subclass of ``base`` that ``reference`` names."""
-    if reference.endswith(".py"):
+def load(kind: Kind, reference: object, base: type[PluginT]) -> type[PluginT]:
+    """The subclass of ``base`` that ``reference`` names, or is."""
+    if not isinstance(reference, str):
+        if isinstance(reference, base):
+            raise UsageError(f"Give the class {type(reference).__name__}, not an instance of it.")
+        found = reference
+    elif reference.startswith(OBJECT):
+        name = reference.removeprefix(OBJECT)
+        raise UsageError(f"The {kind} {name} was a class in Python. Hand it in again.")
+    elif reference.endswith(".py"):
         raise UsageError(f"Name the {kind}'s class too, as in {reference}:ClassName.")
-    file, _, class_name = reference.rpartition(":")
-    if is_file_reference(reference):
+    elif is_file_reference(reference):
+        file, _, class_name = reference.rpartition(":")
         members = vars(_import_file(Path(file).expanduser()))
         if class_name not in members:
             classes = [name for name, member in members.items() if isinstance(member, type)]

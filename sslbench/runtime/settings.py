@@ -10,11 +10,14 @@ import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from sslbench.runtime.errors import UsageError, unknown_name
-from sslbench.runtime.files import read_text
+from sslbench.runtime.files import read_bytes
 
 Overrides = Mapping[str, Any] | Iterable[str]
 """``{"optimizer.lr": 0.3}``, or ``["optimizer.lr=0.3"]`` as on the command line."""
 Probability = Annotated[float, Field(ge=0, le=1)]
+_DEEPEST = 32
+_MOST_VALUES = 100_000
+_MOST_BYTES = 2**20
 
 
 class Settings(BaseModel):
@@ -27,6 +30,9 @@ class Settings(BaseModel):
     def _read_as_typed(cls, value: Any, info: ValidationInfo) -> Any:
         """Take ``10,20`` and ``20`` for a list, and never ``yes`` for the number 1."""
         kinds = _kinds(cls.model_fields[info.field_name or ""].annotation)
+        is_group = all(isinstance(k, type) and issubclass(k, dict | Settings) for k in kinds)
+        if value is None and is_group:  # Its lines were commented out.
+            return {}
         if isinstance(value, bool) and kinds & {int, float} and bool not in kinds:
             raise ValueError("expected a number")
         if tuple in kinds and kinds <= {tuple, type(None)} and isinstance(value, str | int | float):
@@ -91,10 +97,13 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested settings as one mapping from dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in values.items():
-        if isinstance(value, Mapping):
-            flat |= flatten(value, f"{prefix}{key}.")
-        else:
-            flat[f"{prefix}{key}"] = value
+        name = f"{prefix}{key}"
+        if name.count(".") > _DEEPEST:
+            raise UsageError(f"'{name[:40]}...' is over {_DEEPEST} levels deep. Check the key.")
+        inner = flatten(value, f"{name}.") if isinstance(value, Mapping) else {name: value}
+        if twice := [key for key in inner if key in flat]:
+            raise UsageError(f"'{twice[0]}' is given twice, nested and dotted. Remove one.")
+        flat |= inner
     return flat
 
 
@@ -109,7 +118,9 @@ def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
                 if not isinstance(node.get(group), dict):
                     node[group] = {}
                 node = node[group]
-            node[leaf] = value
+            # A section with nothing below it leaves the earlier layers' settings as they are.
+            if value is not None or not isinstance(node.get(leaf), dict):
+                node[leaf] = value
     return merged
 
 
@@ -128,36 +139,83 @@ def parse_overrides(overrides: Overrides | None) -> dict[str, Any]:
 
 def read_yaml(path: Path) -> dict[str, Any]:
     """The mapping in a YAML file."""
-    values = _parse_yaml(read_text(path), str(path))
+    if path.is_file() and path.stat().st_size > _MOST_BYTES:
+        raise UsageError(f"{path} is over 1 MiB, so it is no file of settings. Check the path.")
+    values = _parse_yaml(read_bytes(path), str(path))
     if not isinstance(values, dict):
         raise UsageError(f"{path} holds no settings. Write them as 'key: value' lines.")
+    try:
+        flatten(values)
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
     return values
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads ``1e-3`` as a number, and refuses a repeated key instead of dropping one."""
+    """YAML as people mean it: keys are text, ``1e-3`` is a number, and ``010`` is ten.
+
+    It refuses a repeated key, and aliases or nesting that would exhaust memory or the stack.
+    """
+
+    def __init__(self, stream: str | bytes) -> None:
+        super().__init__(stream)
+        self._depth = 0
+        self._extents: dict[Any, tuple[int, int]] = {}
+        """For each node, its values and its levels once the aliases are written out."""
+
+    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+        self._depth += 1
+        node = super().compose_node(parent, index) if self._depth <= _DEEPEST else None
+        self._depth -= 1
+        if node is None or node.end_mark is None:  # The second is an alias within its own anchor.
+            raise self._fault(f"it is over {_DEEPEST} levels deep", self.get_mark())
+        if node not in self._extents:
+            inside = [] if isinstance(node, yaml.ScalarNode) else node.value
+            parts = [self._extents[n[1] if isinstance(n, tuple) else n] for n in inside]
+            values, levels = zip(*parts, (1, 0), strict=True)
+            self._extents[node] = sum(values), 1 + max(levels)
+            if sum(values) > _MOST_VALUES or max(levels) > _DEEPEST:
+                problem = f"it comes to over {_MOST_VALUES:,} values or {_DEEPEST} levels"
+                raise self._fault(problem, node.start_mark)
+        return node
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
         for key, _ in node.value:
             if str(key.value) in seen:
-                problem = f"the key '{key.value}' is given twice"
-                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                raise self._fault(f"the key '{key.value}' is given twice", key.start_mark)
             seen.add(str(key.value))
+            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                key.tag = self.DEFAULT_SCALAR_TAG
         return super().construct_mapping(node, deep)
 
+    def construct_int(self, node: yaml.ScalarNode) -> int | str:
+        """YAML 1.1 reads a leading zero as octal, and ``1:30`` in base 60."""
+        if re.fullmatch(r"[-+]?0\d+", node.value):
+            return int(node.value)
+        return node.value if ":" in node.value else self.construct_yaml_int(node)
 
+    @staticmethod
+    def _fault(problem: str, mark: Any) -> yaml.MarkedYAMLError:
+        return yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_int)
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
 )
 
 
-def _parse_yaml(text: str, origin: str) -> Any:
+def _parse_yaml(content: str | bytes, origin: str) -> Any:
     try:
-        return yaml.load(text, _Loader)
+        return yaml.load(content, _Loader)
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = " Replace its tabs and no-break spaces." if re.search("[\t\xa0]", text) else ""
+        mark = error.problem_mark
+        line = f", line {mark.line + 1}" if mark else ""
+        has_odd_spaces = mark and re.search("[\t\xa0]", mark.buffer or "")
+        hint = " Replace its tabs and no-break spaces." if has_odd_spaces else ""
         raise UsageError(f"{origin}{line}: not valid YAML: {error.problem}.{hint}") from error
-    except yaml.YAMLError as error:
-        raise UsageError(f"{origin}: not valid YAML: {error}") from error
+    except yaml.reader.ReaderError as error:
+        raise UsageError(f"{origin}: not UTF-8 text. Save it as UTF-8.") from error
+    except ValueError as error:  # Such as a date that does not exist.
+        raise UsageError(f"{origin}: not valid YAML: {error}. Put text in quotes.") from error

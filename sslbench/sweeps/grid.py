@@ -3,6 +3,7 @@
 import math
 import re
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import product
 from operator import itemgetter
@@ -23,20 +24,20 @@ class Evaluation(Settings):
     """By default, the data that each run was trained on."""
     weights: tuple[str, ...] = ()
     """Further models to evaluate beside the runs, such as ``pixels``."""
-    set: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies defaults)
+    set: dict[str, Any] = {}
 
 
 class SweepFile(Settings):
     """Each case is run at each point of the grid, and of its own, laid over ``train``."""
 
-    train: dict[str, Any] = {}  # noqa: RUF012
-    cases: dict[str, dict[str, Any]] = {}  # noqa: RUF012
-    grid: dict[str, Any] = {}  # noqa: RUF012
+    train: dict[str, Any] = {}
+    cases: dict[str, dict[str, Any] | None] = {}
+    grid: dict[str, Any] = {}
     evaluate: Evaluation = Evaluation()
 
 
-def read_sweep(path: Path) -> SweepFile:
-    values = read_yaml(path)
+def read_sweep(path: Path, content: Mapping[str, Any] | None = None) -> SweepFile:
+    values = read_yaml(path) if content is None else content
     try:
         return validate(SweepFile, values)
     except UsageError as error:
@@ -48,7 +49,7 @@ def expand(sweep: SweepFile, overrides: dict[str, Any]) -> dict[str, dict[str, A
     if not (sweep.train or sweep.cases or sweep.grid):
         return {}
     cases = {
-        name: _Case.of(values, sweep.grid, overrides)
+        name: _Case.of(values or {}, sweep.grid, overrides)
         for name, values in (sweep.cases or {"": {}}).items()
     }
     if (count := sum(math.prod(map(len, c.axes.values())) for c in cases.values())) > _MOST_RUNS:
@@ -81,7 +82,7 @@ class _Case:
     @classmethod
     def of(cls, values: dict[str, Any], grid: dict[str, Any], overrides: dict[str, Any]) -> Self:
         settings = dict(values)
-        own = settings.pop("grid", {})
+        own = settings.pop("grid", None) or {}
         if not isinstance(own, dict):
             raise UsageError("A case's grid needs settings, as in grid: {epochs: [1, 2]}.")
         for key in flatten(grid):

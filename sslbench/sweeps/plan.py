@@ -11,13 +11,14 @@ from sslbench.data.sources import open_dataset
 from sslbench.encoders.architectures import PIXELS, RANDOM
 from sslbench.runtime import distributed
 from sslbench.runtime.errors import UsageError
-from sslbench.runtime.files import read_text
 from sslbench.runtime.log import logger
-from sslbench.runtime.settings import flatten, merge
+from sslbench.runtime.settings import flatten, merge, read_yaml
 from sslbench.schema import read_result
 from sslbench.sweeps.grid import Evaluation
 from sslbench.training.resolve import Run, resolve
 from sslbench.training.trainer import build_method
+
+_WORKED_OUT = ("accumulation", "optimizer.warmup_epochs")
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Planner:
         for name, asked in grid.items():
             check = partial(resolve_here, out=self.runs / name)
             try:
-                run = check(asked, resume=False)
+                run = _as_it_began(asked, check(asked, resume=False), check)
                 jobs[name], runs[name] = self._run_job(name, asked, run, check), run
             except UsageError as error:
                 refused[name] = str(error)
@@ -82,7 +83,8 @@ class Planner:
             settings = merge(run.config.model_dump(mode="json"), asked)
             run = check(settings, resume=True)
             _refuse_other_code(run, run.recorded_code, checkpoint)
-            build_method(run.method, run.config, run.plan, run.config.init)
+            classes = len(run.data.dataset.classes) if run.method.needs_labels else 0
+            build_method(run.method, run.config, run.plan, run.config.init, classes=classes)
             train = ["train", "--resume", f"--out={run.folder.path}", f"--device={self.device}"]
             return Job((train + _set_flags(settings), evaluate), done_file)
         model = read_result(result).model
@@ -96,7 +98,7 @@ class Planner:
         _refuse_other_code(run, model.code, result)
         # Checkpoints are large, so users delete them and keep the results.
         if not checkpoint.exists() or (
-            done_file.exists() and read_text(done_file) == str(evaluate)
+            done_file.exists() and done_file.read_text("utf-8") == str(evaluate)
         ):
             return Job()
         return Job((evaluate,), done_file)
@@ -132,6 +134,15 @@ class Planner:
             f"--out={self.results}",
             f"--device={self.device}",
         ]
+
+
+def _as_it_began(asked: dict[str, Any], run: Run, check: Callable[..., Run]) -> Run:
+    """A run that has begun keeps the values that were worked out for it then."""
+    if not run.folder.config.exists():
+        return run
+    earlier, now = flatten(read_yaml(run.folder.config)), run.config.experiment()
+    kept = {key: earlier[key] for key in _WORKED_OUT if earlier.get(key, now[key]) != now[key]}
+    return check(merge(kept, asked), resume=False) if kept else run
 
 
 def _refuse_other_code(run: Run, recorded: str | None, file: Path) -> None:

@@ -1,13 +1,15 @@
 """``sweep``: train and evaluate each run of a grid that is not finished yet."""
 
 import os
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from queue import SimpleQueue
+from typing import Any
 
 from sslbench.evaluation.suites import resolve_suite
 from sslbench.runtime.errors import RunError, UsageError
-from sslbench.runtime.files import write_text
+from sslbench.runtime.files import make_folder, write_text
 from sslbench.runtime.log import logger, printable
 from sslbench.runtime.settings import Overrides, merge, parse_overrides
 from sslbench.runtime.signals import StopRequest
@@ -17,7 +19,7 @@ from sslbench.sweeps.plan import Job, Planner
 
 
 def sweep(
-    file: str | Path,
+    file: str | Path | Mapping[str, Any],
     *,
     data: str | Path | None = None,
     set: Overrides | None = None,
@@ -30,7 +32,10 @@ def sweep(
 ) -> Path:
     """Train and evaluate the runs of a sweep file, and return the folder of their results.
 
+    Each run is a process of its own, so methods and data go by name or path, not as objects.
+
     Args:
+        file: the file, or its content as a mapping, which is then called ``sweep``.
         data: train and evaluate on this, instead of what the file names.
         set: training settings to lay over every run's.
         out: the folder for result files; by default ``results/`` and the file's stem.
@@ -46,8 +51,10 @@ def sweep(
     if "RANK" in os.environ or min(jobs, processes) < 1:
         raise UsageError("A sweep starts its own processes. Give --jobs or --processes, from 1 up.")
     slots = divide_machine(jobs, processes, device)
-    path = Path(file).expanduser()
-    content = read_sweep(path)
+    if not isinstance(data, str | Path | None):
+        raise UsageError("A sweep's runs are other processes. Give data as a name or a path.")
+    path = Path("sweep") if isinstance(file, Mapping) else Path(file).expanduser()
+    content = read_sweep(path, file if isinstance(file, Mapping) else None)
     evaluation = content.evaluate
     overrides = parse_overrides(set)
     if data:
@@ -72,6 +79,7 @@ def sweep(
         for name, job in planned.items():
             print(printable(f"{'to do' if job.commands else 'finished':<9}{name}"))
     else:
+        make_folder(planner.results)  # Now, and not after hours of training.
         failures |= _run_all(planned, slots)
     if failures:
         listed = "".join(f"\n  {name}: {reason}" for name, reason in failures.items())

@@ -1,23 +1,24 @@
 """Which images each process sees in each batch, and how batches add up to optimiser steps."""
 
 import math
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import tee
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from sslbench.data.dataset import Images
+from sslbench.data.dataset import Split
 from sslbench.data.views.loader import ViewLoader, ViewRequest
-from sslbench.data.views.settings import ViewSettings
+from sslbench.nn import Crops, Position
 from sslbench.runtime.devices import to_device
-from sslbench.runtime.distributed import rank
+from sslbench.runtime.distributed import all_max, gather_objects, rank
 from sslbench.runtime.errors import UsageError
 from sslbench.training.config import Config
-from sslbench.training.method import Batch, Position
+from sslbench.training.method import Batch
 
 # 128 images with 2x224 + 6x96 views, of which a ResNet-50 keeps some 17 GB in half precision.
 _CUDA_BATCH_PIXELS = 128 * (2 * 224**2 + 6 * 96**2)
@@ -32,16 +33,21 @@ class Plan:
     processes: int
     accumulation: int
     epochs: int
+    batches_per_epoch: int
 
     @classmethod
-    def of(cls, config: Config, images: int, device: torch.device, processes: int) -> "Plan":
+    def of(
+        cls, config: Config, images: int, device: torch.device, processes: int, pixels: int = 0
+    ) -> "Plan":
+        """``pixels`` are those of an image's views, if the method chose its own."""
         total = config.batch_size
         if total > images:
             raise UsageError(
                 f"The batch of {total:,} is larger than the training set of {images:,} images. "
                 + (f"Set batch_size to at most {images}." if images > 1 else "Add images.")
             )
-        parts = config.accumulation or _fewest_batches(total // processes, config.views, device)
+        pixels = pixels or pixels_of(config.views.crops)
+        parts = config.accumulation or _fewest_batches(total, processes, pixels, device)
         if total % (processes * parts) or total // parts < 2:
             unit = processes * parts
             nearest = unit * max(round(total / unit), math.ceil(2 / processes))
@@ -50,11 +56,8 @@ class Plan:
                 f"accumulation ({parts}), into batches of two images or more. Change one of them, "
                 f"as in --set batch_size={nearest}."
             )
-        return cls(images, total // (processes * parts), processes, parts, config.epochs)
-
-    @property
-    def batches_per_epoch(self) -> int:
-        return self.images // (self.batch_size * self.processes)
+        size = total // (processes * parts)
+        return cls(images, size, processes, parts, config.epochs, images // (size * processes))
 
     @property
     def steps_per_epoch(self) -> int:
@@ -74,45 +77,98 @@ class Plan:
         return Position(batch, self.batches_per_epoch, self.epochs)
 
 
-def _fewest_batches(images: int, views: ViewSettings, device: torch.device) -> int:
-    pixels = sum(len(group.numbers) * group.size**2 for group in views.groups)
+def pixels_of(crops: Sequence[Crops]) -> int:
+    return sum(kind.count * kind.size**2 for kind in crops)
+
+
+def _fewest_batches(total: int, processes: int, pixels: int, device: torch.device) -> int:
     # Without CUDA, activations are float32 and share the system's memory.
     most = max(_CUDA_BATCH_PIXELS // (1 if device.type == "cuda" else 8) // pixels, 2)
-    return next((n for n in range(1, images + 1) if images % n == 0 and images // n <= most), 1)
+    images = max(total // processes, 1)
+    sizes = [size for size in range(1, images + 1) if images % size == 0]
+    fitting = max(size for size in sizes if size <= most)
+    # BatchNorm and the losses need more than a few images, so a little too many is better.
+    if images > most and 4 * fitting <= most:
+        fitting = max(size for size in sizes if size <= 1.25 * most)
+    if images > most and 4 * fitting <= most:
+        parts = math.ceil(images / most)
+        raise UsageError(
+            f"batch_size ({total}) does not fit on a device, and splits only into batches of "
+            f"{fitting}. Use --set batch_size={images // parts * parts * processes}, or choose "
+            "accumulation yourself."
+        )
+    return images // fitting
 
 
 class BatchStream:
-    """This process's batches. Each follows from the seed and its number, so no state is kept."""
+    """This process's batches. Each follows from the seed and its number, so no state is kept.
 
-    def __init__(self, images: Images, config: Config, plan: Plan, device: torch.device) -> None:
-        self._loader = ViewLoader(images, config.views, device, config.runtime.workers)
+    They carry the labels of ``split``, if it has any.
+    """
+
+    def __init__(
+        self,
+        split: Split,
+        config: Config,
+        plan: Plan,
+        device: torch.device,
+        crops: Sequence[Crops] | None = None,
+    ) -> None:
+        groups = config.views.groups(crops)
+        self.loader = ViewLoader(split.images, groups, device, config.runtime.workers)
+        self._labels = split.labels
         self._seed = config.seed
         self._plan = plan
         self._device = device
         self._dtype = torch.float64 if config.precision == "fp64" else torch.float32
 
-    @property
-    def waiting_seconds(self) -> float:
-        return self._loader.waiting_seconds
-
     def read(self, numbers: range, other_views: bool = False) -> Generator[Batch, None, None]:
-        """These batches, in order. A ``other_views`` has the same images in other views."""
+        """These batches, in order. ``other_views`` are of the same images, but not those trained on."""
+        positions = map(self._plan.position, numbers)
+        return self._load(((at, self._indices(at)) for at in positions), int(other_views))
 
-        def requests() -> Iterator[ViewRequest]:
-            for position in map(self._plan.position, numbers):
-                yield ViewRequest(
-                    (self._seed, position.epoch, other_views), self._indices(position)
-                )
+    def read_all(self, position: Position) -> Generator[Batch, None, None]:
+        """Every image in order. The first few come again, so that processes have equal shares."""
+        plan = self._plan
+        rows = np.resize(
+            np.arange(plan.images), (plan.processes, -(-plan.images // plan.processes))
+        )
+        parts = np.array_split(rows[rank()], math.ceil(rows.shape[1] / plan.batch_size))
+        return self._load(((position, part) for part in parts), stream=2)
 
-        with closing(self._loader.load(requests())) as loaded:
-            for position, views in zip(map(self._plan.position, numbers), loaded, strict=True):
+    def _load(
+        self, wanted: Iterable[tuple[Position, NDArray[np.int64]]], stream: int
+    ) -> Generator[Batch, None, None]:
+        wanted, ahead = tee(wanted)
+        requests = (ViewRequest((self._seed, at.epoch, stream), rows) for at, rows in ahead)
+        with closing(self.loader.load(requests)) as loaded:
+            for (position, rows), views in zip(wanted, loaded, strict=True):
                 views = tuple(group.to(self._dtype) for group in views)
-                yield Batch(views, to_device(self._indices(position), self._device), position)
+                labels = None
+                if self._labels is not None:
+                    labels = to_device(self._labels[rows].astype(np.int64), self._device)
+                yield Batch(views, to_device(rows, self._device), position, labels)
 
     def _indices(self, position: Position) -> NDArray[np.int64]:
         start = (position.batch_in_epoch * self._plan.processes + rank()) * self._plan.batch_size
         order = _epoch_order(self._seed, position.epoch, self._plan.images)
         return order[start : start + self._plan.batch_size].copy()
+
+
+def on_all_ranks(batches: Generator[Batch, None, None]) -> Generator[Batch, None, None]:
+    """The same batches. An image that one process cannot read stops all, at the same batch."""
+    with closing(batches):
+        while True:
+            batch, error = None, None
+            try:
+                batch = next(batches, None)
+            except UsageError as caught:
+                error = caught
+            if all_max(error is not None)[0]:
+                raise next(filter(None, gather_objects(error)))
+            if batch is None:
+                return
+            yield batch
 
 
 @lru_cache(maxsize=2)

@@ -1,6 +1,6 @@
 """Every setting of a training run, and the recipes that give them their values."""
 
-import inspect
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -11,7 +11,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from sslbench.data.dataset import Dataset, Images
 from sslbench.data.views.loader import LARGEST_SMALL_SIDE
-from sslbench.data.views.settings import ViewSettings
+from sslbench.data.views.settings import LARGEST_OWN_SIZE, ViewSettings
 from sslbench.encoders.backbones import BackboneSettings
 from sslbench.runtime.devices import Precision
 from sslbench.runtime.errors import UsageError, unknown_name
@@ -19,7 +19,6 @@ from sslbench.runtime.settings import Settings, flatten, merge, read_yaml, valid
 from sslbench.training.method import Method
 from sslbench.training.optimizers import OptimizerSettings
 
-_LARGEST_OWN_SIZE = 128
 # Unless they are set, these stay out of a run's identity, which earlier runs then still share.
 _LATER_SETTINGS = ("optimizer.final_weight_decay",)
 MethodConfigT = TypeVar("MethodConfigT", bound=Method.Config)
@@ -57,7 +56,7 @@ class TrainConfig(Settings, Generic[MethodConfigT]):
     @property
     def input_size(self) -> int | None:
         """The side at which the encoder is evaluated, if it is too small for the protocols' own."""
-        return self.views.size if self.views.size <= _LARGEST_OWN_SIZE else None
+        return self.views.size if self.views.size <= LARGEST_OWN_SIZE else None
 
     def experiment(self) -> dict[str, Any]:
         """The settings that decide the weights, by dotted key. The data counts by content."""
@@ -82,8 +81,11 @@ Config = TrainConfig[Method.Config]
 
 def with_method_group(values: dict[str, Any]) -> dict[str, Any]:
     """``method: carp`` is short for ``method.name: carp``."""
-    is_name = not isinstance(values.get("method", {}), dict)
-    return {"method.name" if k == "method" and is_name else k: v for k, v in values.items()}
+    if isinstance(values.get("method"), dict | None):
+        return values
+    if "method.name" in values:
+        raise UsageError("The method is given twice, as method and method.name. Remove one.")
+    return {"method.name" if key == "method" else key: value for key, value in values.items()}
 
 
 def config_type(method: type[Method]) -> type[Config]:
@@ -92,8 +94,8 @@ def config_type(method: type[Method]) -> type[Config]:
 
 
 def default_recipe(dataset: Dataset, device: torch.device) -> str:
-    if dataset.is_named and dataset.name in ("digits", "imagenet"):
-        return "tiny" if dataset.name == "digits" else "imagenet"
+    if dataset.recipe:
+        return dataset.recipe
     if device.type == "cpu":
         return "cpu"
     return "cifar" if _are_small(next(iter(dataset.splits.values())).images) else "folder"
@@ -115,43 +117,44 @@ def default_encoder_shape(
 
 
 def recipe_names(method: type[Method]) -> list[str]:
-    return list(dict.fromkeys(name for book in _recipe_files(method) for name in book))
+    return list(dict.fromkeys(name for recipes in _recipe_files(method) for name in recipes))
 
 
 def recipe_values(method: type[Method], name: str, images: int) -> dict[str, Any]:
     """Nested settings of a recipe, for a training set of this many images."""
-    if name not in recipe_names(method):
-        raise unknown_name("recipe", name, recipe_names(method))
-    books = _recipe_files(method)
-    lineage = [name]
-    while parents := [parent for book in books if (parent := _parent(book, lineage[0]))]:
-        if parents[-1] in lineage or parents[-1] not in recipe_names(method):
-            raise UsageError(f"The recipe '{lineage[0]}' cannot extend '{parents[-1]}'.")
-        lineage.insert(0, parents[-1])
-    layers = [book.get(recipe, {}) for recipe in lineage for book in books]
+    names, files = recipe_names(method), _recipe_files(method)
+    if name not in names:
+        raise unknown_name("recipe", name, names)
+    layers: list[dict[str, Any]] = []
+    lineage, parent = [], name
+    while parent:
+        if parent in lineage or parent not in names:
+            raise UsageError(f"The recipe '{lineage[-1]}' cannot extend '{parent}'.")
+        lineage.append(parent)
+        layers[:0] = own = [recipes.get(parent) or {} for recipes in files]
+        parent = merge(*own).get("extends", "")
     values = merge(*(_scaled(layer, images) for layer in layers))
     values.pop("extends", None)
     return values
 
 
-def _parent(book: dict[str, Any], name: str) -> str | None:
-    parent: str | None = book.get(name, {}).get("extends")
-    return parent
-
-
 def _recipe_files(method: type[Method]) -> list[dict[str, Any]]:
     """The shared recipes, then those beside each base class's file, then the method's own."""
     kinds = reversed(method.__mro__[: method.__mro__.index(Method)])
-    paths = dict.fromkeys(Path(inspect.getfile(kind)).with_suffix(".yaml") for kind in kinds)
-    return [book for path in (_SHARED, *paths) if path.is_file() for book in _read_recipes(path)]
+    sources = (getattr(sys.modules.get(kind.__module__), "__file__", None) for kind in kinds)
+    paths = dict.fromkeys(Path(file).with_suffix(".yaml") for file in sources if file)
+    return [found for path in (_SHARED, *paths) if path.is_file() for found in _read_recipes(path)]
 
 
 def _read_recipes(path: Path) -> list[dict[str, Any]]:
-    book = read_yaml(path)
-    included = _read_recipes(path.parent / book.pop("include")) if "include" in book else []
-    if not all(isinstance(recipe, dict) for recipe in book.values()):
+    recipes = read_yaml(path)
+    # A config or a sweep may share its name with the method's file.
+    if {key.partition(".")[0] for key in recipes} & {*TrainConfig.model_fields, "cases", "grid"}:
+        return []
+    included = _read_recipes(path.parent / recipes.pop("include")) if "include" in recipes else []
+    if not all(isinstance(recipe, dict | None) for recipe in recipes.values()):
         raise UsageError(f"{path} must hold recipes: each a name, with its settings below it.")
-    return [*included, book]
+    return [*included, recipes]
 
 
 def _scaled(value: Any, images: int) -> Any:

@@ -1,12 +1,12 @@
 """The interface between a method and the trainer."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from sslbench.nn import Position as Position
+from sslbench.nn import Crops, Position
 from sslbench.runtime.errors import UsageError
 from sslbench.runtime.settings import Settings
 
@@ -21,6 +21,7 @@ class Setup:
         batch_size: N, the images in one batch on one process.
         processes: how many take part in the run.
         batches_per_epoch: on each process; the images left over sit out that epoch.
+        classes: how many the labels have, for a method that needs them; else 0.
     """
 
     backbone: nn.Module
@@ -29,6 +30,8 @@ class Setup:
     batch_size: int
     processes: int
     batches_per_epoch: int
+    epochs: int = 0
+    classes: int = 0
 
 
 @dataclass(frozen=True)
@@ -36,17 +39,25 @@ class Batch:
     """Augmented views of N images, on the device.
 
     Attributes:
-        views: one tensor (V, N, 3, S, S) per resolution: the two global views, then any local ones.
+        views: one tensor (V, N, 3, S, S) for each kind of crop: by default the two global views,
+            then any local ones.
         indices: (N,) the images' places in the training set.
+        labels: (N,) their classes, for a method that needs them.
     """
 
     views: tuple[Tensor, ...]
     indices: Tensor
     position: Position
+    labels: Tensor | None = None
 
     @property
     def global_views(self) -> tuple[Tensor, ...]:
         return self.views[:1]
+
+
+DataPass = Callable[[Sequence[Crops]], Iterator[Batch]]
+"""Reads every training image, in order and in these views. Each process gets its part, in as many
+batches as the others, so a few images may come twice: store by ``batch.indices``."""
 
 
 class Method(nn.Module):
@@ -65,6 +76,8 @@ class Method(nn.Module):
     """What readers of its results must know, as in "This method is <caveat>"."""
     collapse_advice: ClassVar[str] = "a lower optimizer.lr or a longer optimizer.warmup_epochs"
     """The settings to try when the run collapses."""
+    needs_labels: ClassVar[bool] = False
+    """Whether batches carry labels. Every table then says that the method used them."""
 
     def __init__(self, config: Any, setup: Setup) -> None:
         super().__init__()
@@ -74,6 +87,21 @@ class Method(nn.Module):
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         """Scalars by name. The one called ``loss`` is minimised, and all are logged."""
         raise NotImplementedError
+
+    @classmethod
+    def choose_views(cls, config: Any, recipe: list[Crops]) -> Sequence[Crops]:
+        """The views of each batch, given the recipe's: the global crops, then any local ones."""
+        return recipe
+
+    def optimizer_groups(self) -> Sequence[dict[str, Any]]:
+        """Each group's ``params``, which together are all the trained weights.
+
+        A group may have an ``lr_scale``, a fixed ``weight_decay``, and keys of the method's own.
+        """
+        return [{"params": self.parameters()}]
+
+    def adjust_optimizer_group(self, group: dict[str, Any], position: Position) -> None:
+        """Change the scheduled ``lr`` or ``weight_decay`` of one step. ``peak_lr`` is there too."""
 
     def backbones(self) -> dict[str, nn.Module]:
         """The backbones by branch, the evaluated one first: by default ``teacher``, ``student``."""
@@ -90,6 +118,9 @@ class Method(nn.Module):
 
     def before_training(self, batches: Iterable[Batch]) -> None:
         """Called once, without gradients. ``batches`` is one epoch, loaded only if it is read."""
+
+    def between_epochs(self, read: DataPass, position: Position) -> None:
+        """Called without gradients before ``before_epoch``, to pass over the data if need be."""
 
     def before_epoch(self, position: Position) -> None:
         """Called without gradients before an epoch's first batch."""

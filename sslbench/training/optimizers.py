@@ -38,6 +38,7 @@ class LARS(torch.optim.Optimizer):
     - ``lars`` (CARP, DINO): r = trust |w| / |g + dw|; biases and BatchNorm take plain g.
     - ``larc`` (the SwAV family): r = trust |w| / (|g| + d |w| + 1e-8), on every tensor.
     - ``lars_clipped`` (solo-learn): LARC's r / lr, at most 1; biases and BatchNorm take plain g.
+    - ``sgd``: r = 1 on every tensor, for a group that stands beside the others.
     """
 
     def __init__(
@@ -56,7 +57,7 @@ class LARS(torch.optim.Optimizer):
     def step(self) -> None:  # type: ignore[override]  # No method needs a closure.
         for group in self.param_groups:
             stepping = [weight for weight in group["params"] if weight.grad is not None]
-            adapts_all = group["variant"] == "larc"
+            adapts_all = group["variant"] in ("larc", "sgd")
             adapted = [weight for weight in stepping if adapts_all or weight.ndim > 1]
             plain = [weight for weight in stepping if not adapts_all and weight.ndim <= 1]
             if adapted:
@@ -80,8 +81,11 @@ def _norms(tensors: list[Tensor]) -> Tensor:
 
 def _adapted_updates(weights: list[Tensor], group: dict[str, Any]) -> list[Tensor]:
     gradients = [weight.grad for weight in weights if weight.grad is not None]
-    decay, weight_norms = group["weight_decay"], _norms(weights)
+    decay = group["weight_decay"]
     updates = list(torch._foreach_add(gradients, weights, alpha=decay))
+    if group["variant"] == "sgd":
+        return updates
+    weight_norms = _norms(weights)
     if group["variant"] == "lars":
         norms = _norms(updates)
         ratios, ratio_without_gradient = group["trust"] * weight_norms / norms, 1.0
@@ -96,18 +100,30 @@ def _adapted_updates(weights: list[Tensor], group: dict[str, Any]) -> list[Tenso
     return updates
 
 
-def build_optimizer(weights: list[Tensor], settings: OptimizerSettings) -> torch.optim.Optimizer:
-    """The optimiser. The trainer sets the rate, and the first group's decay, before each step."""
+def build_optimizer(
+    groups: list[dict[str, Any]], settings: OptimizerSettings
+) -> tuple[torch.optim.Optimizer, list[dict[str, Any]]]:
+    """The optimiser, and what was declared of each of its groups besides the weights."""
+    if settings.name in ("sgd", "adamw"):
+        groups = [part for group in groups for part in _exempt_from_decay(group)]
+    declared = [{k: v for k, v in group.items() if k != "params"} for group in groups]
+    bare = [{"params": group["params"]} for group in groups]
     lr, decay, momentum = settings.lr, settings.weight_decay, settings.momentum
-    if settings.name != "sgd" and settings.name != "adamw":
-        return LARS(weights, lr, decay, momentum, settings.trust, settings.name)
-    groups = [
-        {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": decay},
-        {"params": [weight for weight in weights if weight.ndim <= 1], "weight_decay": 0.0},
-    ]
     if settings.name == "sgd":
-        return torch.optim.SGD(groups, lr, momentum)
-    return torch.optim.AdamW(groups, lr, betas=(momentum, 0.999))
+        return torch.optim.SGD(bare, lr, momentum), declared
+    if settings.name == "adamw":
+        return torch.optim.AdamW(bare, lr, betas=(momentum, 0.999)), declared
+    return LARS(bare, lr, decay, momentum, settings.trust, settings.name), declared
+
+
+def _exempt_from_decay(group: dict[str, Any]) -> list[dict[str, Any]]:
+    """Biases and norms take no decay, unless their group has one of its own."""
+    if "weight_decay" in group:
+        return [group]
+    return [
+        group | {"params": [w for w in group["params"] if w.ndim > 1]},
+        group | {"params": [w for w in group["params"] if w.ndim <= 1], "weight_decay": 0.0},
+    ]
 
 
 def clip_each_gradient(weights: list[Tensor], max_norm: float) -> None:

@@ -2,25 +2,31 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
-from sslbench.data.dataset import Dataset, Split
-from sslbench.data.sources import is_present
+from sslbench.data.dataset import Dataset
+from sslbench.data.sources import Data, default_training_data, open_dataset
+from sslbench.encoders.encoder import digest_module
+from sslbench.nn import Crops
 from sslbench.runtime import plugins
 from sslbench.runtime.code_hash import code_hash
 from sslbench.runtime.errors import UsageError
 from sslbench.runtime.files import data_root, plain_name
 from sslbench.runtime.log import logger
 from sslbench.runtime.settings import flatten, merge, validate
-from sslbench.training.batches import Plan
+from sslbench.training.batches import Plan, pixels_of
 from sslbench.training.config import Config, config_type, default_recipe, recipe_values
 from sslbench.training.method import Method
 from sslbench.training.run_folder import RunFolder
+from sslbench.training.training_set import TrainingSet
 
 
 @dataclass(frozen=True)
@@ -28,25 +34,23 @@ class Run:
     """All that is known before the first step.
 
     Attributes:
-        data_id: tells whether a resumed run has the same images.
         group: a label that runs share if they differ only in seed.
-        code: a hash of the method's code, unless it is built in.
+        code: a hash of the code of the method and the backbone, unless they are built in.
         saved: the checkpoint to go on from.
     """
 
     method: type[Method]
     config: Config
     plan: Plan
-    dataset: Dataset
-    data_id: str
+    data: TrainingSet
     group: str
     code: str | None
     folder: RunFolder
     saved: dict[str, Any] | None
 
     @property
-    def split(self) -> Split:
-        return self.dataset.splits["train"]
+    def crops(self) -> Sequence[Crops]:
+        return self.method.choose_views(self.config.method, self.config.views.crops)
 
     @property
     def recorded_code(self) -> str | None:
@@ -63,57 +67,75 @@ class Run:
         return bool(self.saved and self.saved.get("code") != self.recorded_code)
 
 
+@dataclass(frozen=True)
+class Objects:
+    """What was handed in from Python, in place of a name or a path among the settings."""
+
+    method: type[Method] | None = None
+    data: Data | None = None
+    backbone: nn.Module | None = None
+
+
 def resolve(
     asked: dict[str, Any],
     out: Path | None,
     resume: bool,
-    open_data: Callable[[str], Dataset],
     device: torch.device,
     processes: int,
+    objects: Objects | None = None,
+    skip_corrupt: bool = False,
+    open_data: Callable[..., Dataset] = open_dataset,
 ) -> Run:
     """Lay the settings in ``asked`` over their recipe or, to resume, over the saved ones."""
-    folder = RunFolder(out or _default_folder(asked))
+    objects = objects or Objects()
+    folder = RunFolder(out or _default_folder(asked, objects))
     saved = folder.saved_state() if resume else None
     before = saved["config"] if saved else {}
-    given = merge(before, asked)
-    reference = _method_reference(asked, before)
-    method = plugins.load("method", reference, Method)
-
-    source = str(given.get("data") or _default_data(announce=True))
-    dataset = open_data(source)
-    if "train" not in dataset.splits:
-        raise UsageError(f"{dataset.name} has no training images. Give other --data.")
-    split = dataset.splits["train"]
-    recipe = str(given.get("recipe") or default_recipe(dataset, device))
-    defaults = recipe_values(method, recipe, len(split))
-    data = source if dataset.is_named else str(Path(source).expanduser().resolve())
-    identity = {
-        "method.name": plugins.canonical_name("method", reference),
-        "data": data,
-        "recipe": recipe,
-    }
-    if saved:
-        _refuse_changes(folder, _portable(before), _portable(merge(before, identity)))
-    config = validate(config_type(method), merge(defaults, given, identity))
-
-    data_id = split.sampled_digest
     if saved and "model" not in saved:  # It ended before its first save, so nothing is at stake.
         saved = None
+    given = merge(before, asked)
+    reference = _method_reference(asked, before)
+    method = plugins.load("method", objects.method or reference, Method)
+
+    source = _data_source(given, announce=True) if objects.data is None else objects.data
+    data = _training_set(partial(open_data, source), method, saved, folder, skip_corrupt)
+    recipe = str(given.get("recipe") or default_recipe(data.dataset, device))
+    defaults = recipe_values(method, recipe, len(data.split))
+    identity = {
+        "method.name": plugins.canonical_name("method", reference),
+        "data": data.dataset.location or plugins.OBJECT + data.dataset.name,
+        "recipe": recipe,
+    }
+    if before:
+        _refuse_changes(folder, _portable(before), _portable(merge(before, identity)))
+    config = validate(config_type(method), merge(defaults, given, identity))
+    if "optimizer.warmup_epochs" not in flatten(given):
+        config = _with_warmup_that_ends(config)
     if saved:
         # The precision may change, to get a run past an overflow.
         earlier = _experiment(validate(type(config), before)) | {"precision": config.precision}
         _refuse_changes(folder, earlier, _experiment(config))
-        _refuse_other_conditions(folder, saved, data_id, data, processes)
-    plan = Plan.of(config, len(split), device, processes)
+        if (count := saved["setup"]["processes"]) != processes:
+            raise UsageError(
+                f"Cannot resume {folder.path} on {processes} process(es): it was trained on "
+                f"{count}, and each has state of its own. Launch {count}, or "
+                f"{_starting_anew(folder)}."
+            )
+    pixels = pixels_of(method.choose_views(config.method, config.views.crops))
+    plan = Plan.of(config, len(data.split), device, processes, pixels)
     changed = _changes_to_recipe(config, defaults)
     config = config.model_copy(update={"accumulation": plan.accumulation})
-    group = saved["group"] if saved else _group(config, changed, data_id, processes)
-    code = code_hash(method, with_sslbench=False)
-    return Run(method, config, plan, dataset, data_id, group, code, folder, saved)
+    kinds, start = [method], data.id
+    if objects.backbone is not None:
+        kinds += {type(layer) for layer in objects.backbone.modules()}
+        start += digest_module(objects.backbone)
+    group = saved["group"] if saved else _group(config, changed, start, processes)
+    code = code_hash(*kinds, with_sslbench=False)
+    return Run(method, config, plan, data, group, code, folder, saved)
 
 
 def _method_reference(asked: dict[str, Any], before: dict[str, Any]) -> str:
-    if name := asked.get("method", {}).get("name"):
+    if name := (asked.get("method") or {}).get("name"):
         return str(name)
     name = before.get("method", {}).get("name")
     if not name:
@@ -123,23 +145,64 @@ def _method_reference(asked: dict[str, Any], before: dict[str, Any]) -> str:
     return str(name)
 
 
-def _default_data(announce: bool = False) -> str:
-    if is_present("imagenet"):
-        return "imagenet"
-    if announce:
+def _data_source(settings: dict[str, Any], announce: bool = False) -> str:
+    source = str(settings.get("data") or default_training_data())
+    if source.startswith(plugins.OBJECT):
+        raise UsageError("This run's data was an object in Python. Hand it in again as data.")
+    if announce and not settings.get("data"):
         logger.info(
-            f"No --data was given and ImageNet is not under {data_root()}, so this run uses the "
-            "built-in digits. `sslbench data` tells how to get the real datasets."
+            f"No --data was given, so this run uses {source}. `sslbench data` tells how to get "
+            f"other datasets into {data_root()}."
         )
-    return "digits"
+    return source
 
 
-def _default_folder(asked: dict[str, Any]) -> Path:
+def _default_folder(asked: dict[str, Any], objects: Objects) -> Path:
     """``runs/METHOD-DATA``, and ``-seedN`` for any seed but 0."""
     method = _method_reference(asked, {}).rpartition(":")[2].lower()
-    data = Path(str(asked.get("data") or _default_data())).expanduser().resolve().stem
+    data = type(objects.data).__name__.lower()
+    if objects.data is None:
+        data = Path(_data_source(asked)).expanduser().resolve().stem
     seed = f"-seed{asked['seed']}" if asked.get("seed") else ""
     return Path("runs", plain_name(f"{method}-{data}{seed}"))
+
+
+def _training_set(
+    open_data: Callable[..., Dataset],
+    method: type[Method],
+    saved: dict[str, Any] | None,
+    folder: RunFolder,
+    skip_corrupt: bool,
+) -> TrainingSet:
+    # A run that began with every image keeps their rows, even if some are skipped from now on.
+    for leaves_out in dict.fromkeys([skip_corrupt and not saved, skip_corrupt]):
+        with suppress(UsageError) if leaves_out != skip_corrupt else nullcontext():
+            dataset = open_data(skip_corrupt=leaves_out)
+            if "train" not in dataset.splits:
+                raise UsageError(f"{dataset.name} has no training images. Give other --data.")
+            if saved is None:
+                return TrainingSet.of(dataset, method.needs_labels)
+            if data := TrainingSet.resumed(dataset, method.needs_labels, saved, skip_corrupt):
+                return data
+    assert saved is not None
+    raise UsageError(
+        f"Cannot resume {folder.path}: the data in {dataset.location or dataset.name} is not what "
+        f"it was trained on ({saved['setup']['images']:,} images from {saved['config']['data']}). "
+        f"Restore that, with --skip-corrupt if it had that, or {_starting_anew(folder)}."
+    )
+
+
+def _with_warmup_that_ends(config: Config) -> Config:
+    """A recipe's warm-up is meant for its own length, and a short run may never leave it."""
+    if config.optimizer.warmup_epochs < config.epochs:
+        return config
+    warmup = config.epochs / 10
+    logger.info(
+        f"The recipe's warm-up of {config.optimizer.warmup_epochs:g} epochs would outlast this "
+        f"run, so it takes {warmup:g}. optimizer.warmup_epochs sets another."
+    )
+    optimizer = config.optimizer.model_copy(update={"warmup_epochs": warmup})
+    return config.model_copy(update={"optimizer": optimizer})
 
 
 def _portable(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -165,23 +228,6 @@ def _refuse_changes(folder: RunFolder, before: dict[str, Any], now: dict[str, An
 def _starting_anew(folder: RunFolder) -> str:
     weights = f" and --init {folder.checkpoint}" if folder.checkpoint.exists() else ""
     return f"start a new run with another --out{weights}"
-
-
-def _refuse_other_conditions(
-    folder: RunFolder, saved: dict[str, Any], data_id: str, data: str, processes: int
-) -> None:
-    if saved["data_id"] != data_id:
-        raise UsageError(
-            f"Cannot resume {folder.path}: the data in {data} is not what it was trained on "
-            f"({saved['setup']['images']:,} images from {saved['config']['data']}). Restore that, "
-            f"with --skip-corrupt if it had that, or {_starting_anew(folder)}."
-        )
-    if (before := saved["setup"]["processes"]) != processes:
-        raise UsageError(
-            f"Cannot resume {folder.path} on {processes} process(es): it was trained on "
-            f"{before}, and each has state of its own. Launch {before}, or "
-            f"{_starting_anew(folder)}."
-        )
 
 
 def _changes_to_recipe(config: Config, defaults: dict[str, Any]) -> dict[str, Any]:

@@ -2,26 +2,30 @@
 
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from datetime import timedelta
-from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import torch
+from torch import nn
 
-from sslbench.data.sources import open_dataset
+from sslbench.data.sources import Data
 from sslbench.data.views.fixed import describe_input
-from sslbench.runtime import distributed
+from sslbench.encoders.encoder import digest_module
+from sslbench.runtime import distributed, plugins
+from sslbench.runtime.devices import dtype_name
 from sslbench.runtime.errors import RunError, UsageError
 from sslbench.runtime.log import logger
 from sslbench.runtime.settings import Overrides, merge, parse_overrides, read_yaml
-from sslbench.training.batches import BatchStream
+from sslbench.training.callbacks import Callback, TensorBoard
 from sslbench.training.config import with_method_group
-from sslbench.training.loop import Loop
-from sslbench.training.resolve import Run, resolve
+from sslbench.training.method import Method
+from sslbench.training.pretraining import Pretraining
+from sslbench.training.resolve import Objects, Run, resolve
 from sslbench.training.trainer import Trainer, build_method
 
 _WARM_BATCHES = 2
@@ -29,29 +33,35 @@ _TIMED_BATCHES = 3
 
 
 def train(
-    method: str | None = None,
+    method: str | type[Method] | None = None,
     *,
-    data: str | Path | None = None,
+    data: Data | None = None,
+    backbone: str | nn.Module | None = None,
     recipe: str | None = None,
-    config: str | Path | None = None,
+    config: str | Path | Mapping[str, Any] | None = None,
     set: Overrides | None = None,
     epochs: int | None = None,
     max_steps: int | None = None,
     seed: int | None = None,
     out: str | Path | None = None,
     resume: bool = False,
-    init: str | Path | None = None,
+    init: str | Path | nn.Module | None = None,
+    callbacks: Iterable[Callback] = (),
     dry_run: bool = False,
     device: str = "auto",
     skip_corrupt: bool = False,
 ) -> Path:
     """Train an encoder, and return the path of its checkpoint, which a dry run does not write.
 
-    Settings come from the recipe, then ``config``, then ``set``, then the other arguments.
+    Settings come from the recipe, then ``config``, then ``set``, then the other arguments. A
+    checkpoint holds no code or data, so an object must be handed in again to resume its run.
 
     Args:
-        method: a registered name, or ``FILE.py:Class``.
-        data: a dataset's name or a path. By default ImageNet if it is present, else ``digits``.
+        method: a registered name, ``FILE.py:Class``, or a subclass of ``Method``.
+        data: a dataset's name, a path, or a dataset. By default ImageNet if it is present, else
+            ``digits``.
+        backbone: an architecture's name, or a module from images (N, 3, H, W) to features (N, D).
+            A copy of the module is trained, from the weights that it has.
         max_steps: stop once the run has taken this many optimiser steps, with its schedules as
             they would have been.
         out: the run's folder; by default ``runs/METHOD-DATA``.
@@ -66,65 +76,86 @@ def train(
     """
     if max_steps is not None and max_steps < 1:
         raise UsageError(f"--max-steps must be 1 or more, but is {max_steps}.")
+    watchers = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
+    if not all(isinstance(callback, Callback) for callback in watchers):
+        raise UsageError("callbacks takes instances of subclasses of sslbench.Callback.")
     chosen = distributed.start(device)
-    arguments = {"method": method, "data": data and str(data), "recipe": recipe}
-    flags = {**arguments, "epochs": epochs, "seed": seed, "init": init and str(init)}
+    objects = Objects(
+        None if isinstance(method, str | None) else plugins.load("method", method, Method),
+        None if isinstance(data, str | Path) else data,
+        backbone if isinstance(backbone, nn.Module) else None,
+    )
+    flags = {
+        "method": plugins.canonical_name("method", objects.method) if objects.method else method,
+        "data": str(data) if isinstance(data, str | Path) else None,
+        "backbone.arch": _stored_name(backbone),
+        "init": _stored_name(init, with_weights=True),
+        "recipe": recipe,
+        "epochs": epochs,
+        "seed": seed,
+    }
     layers = [
-        read_yaml(Path(config).expanduser()) if config else {},
+        read_yaml(Path(config).expanduser()) if isinstance(config, str | Path) else config or {},
         parse_overrides(set),
         {key: value for key, value in flags.items() if value is not None},
     ]
-    asked = merge(*map(with_method_group, layers))
+    asked = merge(*(with_method_group(dict(layer)) for layer in layers))
     folder = Path(out).expanduser() if out else None
-    open_data = partial(open_dataset, skip_corrupt=skip_corrupt)
-    run = resolve(asked, folder, resume, open_data, chosen, distributed.world_size())
+    run = resolve(asked, folder, resume, chosen, distributed.world_size(), objects, skip_corrupt)
     if not (resume or dry_run):
         run.folder.refuse_if_used()
+    if run.config.runtime.tensorboard:
+        watchers.append(TensorBoard())
     distributed.barrier()  # Every process has looked at the folder before the first one writes.
 
     with _explaining_memory_errors(run):
-        network = build_method(
-            run.method, run.config, run.plan, None if run.saved else run.config.init
-        )
+        weights = None if run.saved else init if isinstance(init, nn.Module) else run.config.init
+        classes = len(run.data.dataset.classes) if run.method.needs_labels else 0
+        network = build_method(run.method, run.config, run.plan, weights, objects.backbone, classes)
         trainer = Trainer(network, run.config, run.plan, chosen)
         _announce(run, trainer)
         if dry_run:
-            report = estimate(run, trainer)
+            report = _estimate(run, Pretraining(run, trainer))
             if distributed.rank() == 0:
                 print(report, end="")
         else:
             with run.folder.claim(run.config):
-                _train(run, trainer, min(max_steps or run.plan.steps, run.plan.steps), resume)
+                _train(run, Pretraining(run, trainer, watchers), max_steps, resume)
     distributed.barrier()
     return run.folder.checkpoint
 
 
-def _train(run: Run, trainer: Trainer, last_step: int, resume: bool) -> None:
-    loop = Loop(run, trainer)
-    if loop.step >= last_step:
-        logger.info(f"{run.folder.path} is already at step {loop.step:,} of {run.plan.steps:,}.")
+def _stored_name(value: str | Path | nn.Module | None, with_weights: bool = False) -> str | None:
+    if not isinstance(value, nn.Module):
+        return str(value) if value else None
+    weights = f"-{digest_module(value)[:8]}" if with_weights else ""
+    return plugins.OBJECT + type(value).__name__ + weights
+
+
+def _train(run: Run, loop: Pretraining, max_steps: int | None, resume: bool) -> None:
+    steps = run.plan.steps
+    if loop.step >= (last_step := min(max_steps or steps, steps)):
+        logger.info(f"{run.folder.path} is already at step {loop.step:,} of {steps:,}.")
         if distributed.rank() == 0:
             loop.write_metrics()  # A kill may have come between the checkpoint and these.
         return
     if loop.step:
         logger.info(f"Resuming at step {loop.step:,}.")
     elif resume:
-        logger.info(
-            f"There is no checkpoint in {run.folder.path} yet, so the run starts at step 0."
-        )
-    loop.run_until(last_step)
-    logger.info(f"Saved step {loop.step:,} of {run.plan.steps:,} in {run.folder.checkpoint}")
+        logger.info(f"{run.folder.path} has no checkpoint yet, so the run starts at step 0.")
+    loop.train(last_step)
+    logger.info(f"Saved step {loop.step:,} of {steps:,} in {run.folder.checkpoint}")
 
 
 def _announce(run: Run, trainer: Trainer) -> None:
     config, plan = run.config, run.plan
     logger.info(
-        f"Training {config.method.name} on {run.dataset.name} ({plan.images:,} images): recipe "
+        f"Training {config.method.name} on {run.data.dataset.name} ({plan.images:,} images): recipe "
         f"{config.recipe}, {config.backbone.arch} at {config.views.size} pixels, {plan.epochs:,} "
         f"epochs, batch {config.batch_size:,}, {trainer.device.type}, "
-        f"{str(trainer.dtype).removeprefix('torch.')}."
+        f"{dtype_name(trainer.dtype)}."
     )
-    logger.info(describe_input(config.views.mean, config.views.std, run.split.images.exif))
+    logger.info(describe_input(config.views.mean, config.views.std, run.data.split.images.exif))
     if config.recipe == "cpu":
         logger.info(
             "The cpu recipe is a small stand-in: its scores say little about a ResNet-50's."
@@ -134,6 +165,8 @@ def _announce(run: Run, trainer: Trainer) -> None:
             f"Only the backbone starts from {config.init}. The head, the prototypes and the "
             "optimiser start afresh."
         )
+    if config.optimizer.warmup_epochs >= config.epochs:
+        logger.warning("The run ends within its warm-up. Lower optimizer.warmup_epochs.")
     if run.has_other_code:
         logger.warning(
             f"The code of {config.method.name} has changed since this run was saved. Any further "
@@ -171,16 +204,14 @@ def _explaining_memory_errors(run: Run) -> Iterator[None]:
         ) from error
 
 
-def estimate(run: Run, trainer: Trainer) -> str:
+def _estimate(run: Run, loop: Pretraining) -> str:
     """The config as YAML, then the step count, time and memory as comments."""
-    plan = run.plan
-    stream = BatchStream(run.split.images, run.config, plan, trainer.device)
+    plan, trainer = run.plan, loop.trainer
     numbers = range(min(_WARM_BATCHES + _TIMED_BATCHES, plan.position(0).batches))
-    with closing(stream.read(numbers[: plan.batches_per_epoch], other_views=True)) as some:
-        trainer.before_training(some)
-    trainer.before_epoch(plan.position(0))
+    loop.prepare(min(len(numbers), plan.batches_per_epoch))
+    loop.start_epoch(plan.position(0))
     times = [_now(trainer.device)]
-    with closing(stream.read(numbers)) as batches:
+    with closing(loop.read(numbers)) as batches:
         for batch in batches:
             trainer.accumulate(batch, is_last=True)
             trainer.update(batch.position)

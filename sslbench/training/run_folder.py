@@ -4,9 +4,11 @@ The checkpoint holds plain tensors and values, which ``weights_only=True`` opens
 """
 
 import json
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
@@ -14,7 +16,7 @@ from filelock import FileLock, Timeout
 
 from sslbench.encoders.checkpoints.checkpoint import OWN_FORMAT, OWN_VERSION, RUN_CHECKPOINT
 from sslbench.runtime.distributed import rank
-from sslbench.runtime.errors import RunError, UsageError
+from sslbench.runtime.errors import UsageError
 from sslbench.runtime.files import PARTIAL_SUFFIX, atomic_path, make_folder, write_text
 from sslbench.runtime.settings import read_yaml
 from sslbench.training.config import Config
@@ -26,15 +28,18 @@ Record = dict[str, float | None]
 def describe(method: Method, config: Config) -> dict[str, Any]:
     """The entries with which a checkpoint is evaluated, and its method rebuilt."""
     prefixes = {module: f"{name}." for name, module in method.named_modules()}
+    crops = method.choose_views(config.method, config.views.crops)
+    caveats = [method.caveat, "trained with labels" if method.needs_labels else None]
     return {
         "format": OWN_FORMAT,
         "version": OWN_VERSION,
         "config": config.model_dump(mode="json"),
         "seed": config.seed,
-        "caveat": method.caveat,
+        "caveat": ", and ".join(filter(None, caveats)) or None,
+        "views": "+".join(f"{kind.count}x{kind.size}" for kind in crops),
         "setup": {name: value for name, value in vars(method.setup).items() if name != "backbone"},
         "encoder": {
-            "backbone": config.backbone.model_dump(),
+            "backbone": config.backbone.model_dump(mode="json"),
             "input_size": config.input_size,
             "mean": list(config.views.mean),
             "std": list(config.views.std),
@@ -44,26 +49,22 @@ def describe(method: Method, config: Config) -> dict[str, Any]:
 
 
 def write_checkpoint(path: Path, state: dict[str, Any]) -> None:
-    try:
-        with atomic_path(path) as scratch, scratch.open("wb") as file:
-            torch.save(state, file)
-    except (OSError, RuntimeError) as error:
-        # torch reports a full disk as a RuntimeError of its own, raised while handling the OSError.
-        cause = error.__context__ if isinstance(error.__context__, OSError) else error
-        kept = " The previous checkpoint is whole." if path.exists() else ""
-        raise RunError(
-            f"Cannot save {path}: {cause}.{kept} Free some space, then go on with --resume."
-        ) from error
+    with atomic_path(path) as scratch, scratch.open("wb") as file:
+        torch.save(state, file)
 
 
 def read_checkpoint(path: Path, advice: str) -> dict[str, Any]:
-    """A checkpoint made here. ``advice`` says what to do if the file is something else."""
+    """A checkpoint made here. ``advice`` says what to do if the file holds other weights."""
     if not path.is_file():
         raise UsageError(f"There is no file {path}. Check the path.")
     try:
         state = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # A damaged pickle can raise anything.
-        raise UsageError(f"{path} is damaged, or no checkpoint of sslbench. {advice}") from error
+        if zipfile.is_zipfile(path) and isinstance(error, UnpicklingError):
+            raise UsageError(f"{path} is no checkpoint of sslbench. {advice}") from error
+        raise UsageError(
+            f"{path} is damaged or cut short. Copy it again, or delete it to train from the start."
+        ) from error
     if not isinstance(state, dict) or state.get("format") != OWN_FORMAT or "optimizer" not in state:
         raise UsageError(f"{path} holds weights, but not the state of an sslbench run. {advice}")
     if state["version"] > OWN_VERSION:

@@ -1,8 +1,9 @@
 """One optimiser step of any method, and the state that steps change."""
 
 import inspect
-from collections.abc import Iterable
-from contextlib import nullcontext
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from enum import IntEnum
 from typing import Any
 
@@ -10,15 +11,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from sslbench.encoders.backbones import build_backbone, feature_width
+from sslbench.encoders.backbones import build_backbone, feature_width, takes_channels_last
+from sslbench.encoders.encoder import Encoder
 from sslbench.encoders.loading import load_encoder
-from sslbench.nn import warmup_cosine
+from sslbench.nn import Position, warmup_cosine
 from sslbench.runtime import distributed
 from sslbench.runtime.devices import autocast, network_dtype, seed_generators, upcast
 from sslbench.runtime.errors import UsageError
+from sslbench.training.batch_norm import SyncBatchNorm
 from sslbench.training.batches import Plan
 from sslbench.training.config import Config
-from sslbench.training.method import Batch, Method, Position, Setup
+from sslbench.training.method import Batch, DataPass, Method, Setup
 from sslbench.training.optimizers import build_optimizer, clip_each_gradient
 
 
@@ -31,31 +34,49 @@ class _Stream(IntEnum):
     BATCH = 3
 
 
-def build_method(kind: type[Method], config: Config, plan: Plan, init: str | None = None) -> Method:
-    """The method on the CPU, the same on every process. ``init`` names its backbone's weights."""
+def build_method(
+    kind: type[Method],
+    config: Config,
+    plan: Plan,
+    init: str | nn.Module | None = None,
+    module: nn.Module | None = None,
+    classes: int = 0,
+) -> Method:
+    """The method on the CPU, the same on every process.
+
+    Args:
+        init: weights for the backbone.
+        module: the user's own backbone, which is copied.
+    """
     seed_generators(torch.device("cpu"), config.seed, _Stream.BUILD)
-    backbone = build_backbone(config.backbone)
-    if init:
+    backbone = build_backbone(config.backbone, module)
+    if init is not None:
         _initialise(backbone, init, config.backbone.arch)
-    width = feature_width(backbone, [group.size for group in config.views.groups])
-    sizes = (plan.images, plan.batch_size, plan.processes, plan.batches_per_epoch)
-    method = kind(config.method, Setup(backbone, width, *sizes))
+    sides = [crops.size for crops in kind.choose_views(config.method, config.views.crops)]
+    width = feature_width(backbone, sides)
+    is_channels_last = module is None or takes_channels_last(backbone, sides[0])
+    if not is_channels_last:
+        backbone.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
+    sizes = (plan.images, plan.batch_size, plan.processes, plan.batches_per_epoch, plan.epochs)
+    method = kind(config.method, Setup(backbone, width, *sizes, classes))
     if not method.backbones():
         raise UsageError(
             f"{kind.__name__} has no backbone to evaluate. Keep its Network as self.student, "
             "or define backbones()."
         )
-    return method
+    return method.to(memory_format=torch.channels_last) if is_channels_last else method  # type: ignore[call-overload]
 
 
-def _initialise(backbone: nn.Module, weights: str, arch: str) -> None:
-    encoder = load_encoder(weights)
-    given, needed = encoder.network.state_dict(), backbone.state_dict()
+def _initialise(backbone: nn.Module, weights: str | nn.Module, arch: str) -> None:
+    source = load_encoder(weights) if isinstance(weights, str) else weights
+    given = (source.network if isinstance(source, Encoder) else source).state_dict()
+    needed = backbone.state_dict()
     for name in [*needed, *given]:
         if name not in given or name not in needed or given[name].shape != needed[name].shape:
+            found = source.model.arch if isinstance(source, Encoder) else type(source).__name__
             raise UsageError(
-                f"--init {weights} is a {encoder.model.arch}, and its tensor {name} does not match "
-                f"this run's {arch}. Set backbone.arch and backbone.small_stem to suit it."
+                f"--init is a {found}, and its tensor {name} does not match this run's {arch}. "
+                "Set backbone.arch and backbone.small_stem to suit it."
             )
     backbone.load_state_dict(given)
 
@@ -66,12 +87,10 @@ class Trainer:
     def __init__(self, method: Method, config: Config, plan: Plan, device: torch.device) -> None:
         if device.type == "cuda":
             torch.backends.cudnn.benchmark = True
-            if distributed.world_size() > 1:
-                synchronise_batch_norm(method)
         self.dtype = network_dtype(config.precision, device)
         if self.dtype == torch.float64:
             method.double()
-        self.method = method.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+        self.method = method.to(device).train()
         if config.runtime.compile:
             for backbone in method.backbones().values():
                 backbone.compile(dynamic=False)
@@ -79,26 +98,52 @@ class Trainer:
         self.plan = plan
         self.device = device
         self._weights: list[Tensor] = [w for w in method.parameters() if w.requires_grad]
-        self._optimizer = build_optimizer(self._weights, config.optimizer)
+        self._optimizer, self._declared = build_optimizer(self._groups(), config.optimizer)
         self._scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
         self._term_names: set[str] = set()
         self._parallel = _parallel(method) if distributed.world_size() > 1 else None
 
+    def _groups(self) -> list[dict[str, Any]]:
+        groups = [
+            group | {"params": [weight for weight in group["params"] if weight.requires_grad]}
+            for group in self.method.optimizer_groups()
+        ]
+        uses = Counter(weight for group in groups for weight in group["params"])
+        for name, weight in self.method.named_parameters():
+            if weight.requires_grad and uses[weight] != 1:
+                raise UsageError(
+                    f"{type(self.method).__name__}.optimizer_groups has {name} in {uses[weight]} "
+                    "groups. Put each trained weight in one."
+                )
+        return groups
+
+    @contextmanager
+    def _forward_pass(self) -> Iterator[None]:
+        batch_norm = SyncBatchNorm() if self._parallel else nullcontext()
+        with autocast(self.device, self.dtype), batch_norm:
+            yield
+
     def before_training(self, batches: Iterable[Batch]) -> None:
         self._seed(_Stream.BEFORE_TRAINING, 0)
-        with torch.no_grad(), autocast(self.device, self.dtype):
+        with torch.no_grad(), self._forward_pass():
             self.method.before_training(batches)
 
-    def before_epoch(self, position: Position) -> None:
+    def before_epoch(self, position: Position, read: DataPass | None = None) -> None:
         self._seed(_Stream.BEFORE_EPOCH, position.epoch)
         with torch.no_grad():
+            if read is not None:
+                modes = {module: module.training for module in self.method.modules()}
+                with self._forward_pass():
+                    self.method.between_epochs(read, position)
+                for module, is_training in modes.items():
+                    module.training = is_training
             self.method.before_epoch(position)
 
     def accumulate(self, batch: Batch, is_last: bool) -> dict[str, Tensor]:
         """Add one batch's gradient, and return its terms. Processes exchange after the last."""
         self._seed(_Stream.BATCH, batch.position.batch)
         with self._parallel.no_sync() if self._parallel and not is_last else nullcontext():
-            with autocast(self.device, self.dtype):
+            with self._forward_pass():
                 terms = (self._parallel or self.method)(batch)
             self._check(terms)
             self._scaler.scale(terms["loss"] / self.plan.accumulation).backward()
@@ -117,9 +162,8 @@ class Trainer:
 
     def update(self, position: Position) -> None:
         """Apply the accumulated gradient. ``position`` is that of the step's last batch."""
-        for group in self._optimizer.param_groups:
-            group["lr"] = self.learning_rate(position)
-        self._optimizer.param_groups[0]["weight_decay"] = self.weight_decay(position)
+        for group, declared in zip(self._optimizer.param_groups, self._declared, strict=True):
+            group |= self._scheduled(declared, position)
         self._scaler.unscale_(self._optimizer)
         if self.config.optimizer.clip_norm:
             clip_each_gradient(self._weights, self.config.optimizer.clip_norm)
@@ -131,21 +175,24 @@ class Trainer:
         self._optimizer.zero_grad()
 
     def learning_rate(self, position: Position) -> float:
-        settings = self.config.optimizer
-        base = settings.lr * (self.config.batch_size / 256 if settings.scale_lr else 1)
+        """That of the first group."""
+        return float(self._scheduled(self._declared[0], position)["lr"])
+
+    def _scheduled(self, declared: dict[str, Any], position: Position) -> dict[str, Any]:
+        """A group's settings for one step: the recipe's schedules, as the method adjusts them."""
+        settings, at = self.config.optimizer, (position.batch, position.batches)
+        peak = settings.lr * (self.config.batch_size / 256 if settings.scale_lr else 1)
         warmup = round(settings.warmup_epochs * position.batches_per_epoch)
-        return warmup_cosine(
-            position.batch, position.batches, base, settings.final_lr, warmup, settings.start_lr
-        )
+        lr = warmup_cosine(*at, peak, settings.final_lr, warmup, settings.start_lr)
+        decay, scale = settings.weight_decay, declared.get("lr_scale", 1)
+        if settings.final_weight_decay is not None:
+            decay = warmup_cosine(*at, decay, settings.final_weight_decay)
+        group = {"weight_decay": decay} | declared | {"lr": lr * scale, "peak_lr": peak * scale}
+        self.method.adjust_optimizer_group(group, position)
+        return group
 
-    def weight_decay(self, position: Position) -> float:
-        start, final = self.config.optimizer.weight_decay, self.config.optimizer.final_weight_decay
-        if final is None:
-            return start
-        return warmup_cosine(position.batch, position.batches, start, final)
-
-    def _seed(self, moment: _Stream, count: int) -> None:
-        seed_generators(self.device, self.config.seed, moment, count, distributed.rank())
+    def _seed(self, stream: _Stream, count: int) -> None:
+        seed_generators(self.device, self.config.seed, stream, count, distributed.rank())
 
     def state_dict(self) -> dict[str, Any]:
         """All state, complete on the first process. Every process must call this."""
@@ -171,13 +218,6 @@ class Trainer:
         self._optimizer.load_state_dict(state["optimizer"])
         if state["scaler"]:
             self._scaler.load_state_dict(state["scaler"])
-
-
-def synchronise_batch_norm(method: Method) -> None:
-    """With timm's converter, since torch's drops the activation inside timm's BatchNorm layers."""
-    from timm.layers.norm_act import convert_sync_batchnorm
-
-    convert_sync_batchnorm(method)
 
 
 def _on_cpu(values: dict[str, Any]) -> dict[str, Any]:

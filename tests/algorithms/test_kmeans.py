@@ -4,7 +4,8 @@ import torch
 from sklearn.preprocessing import StandardScaler
 from torch.nn.functional import normalize
 
-from sslbench.algorithms.kmeans import assign, spherical_kmeans, standardiser
+from sslbench.algorithms.kmeans import assign, spherical_kmeans
+from sslbench.benchmarks.kmeans import standardiser
 
 
 @pytest.fixture(params=["torch", "faiss"])

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
+from sslbench.data.views.settings import LARGEST_OWN_SIZE, ViewGroup
 from sslbench.runtime.devices import full_precision
 
 _ATTEMPTS = 10
@@ -20,13 +21,17 @@ CROP_DRAWS = 2 * _ATTEMPTS + 3
 
 
 def draw_boxes(
-    draws: NDArray[np.float64], size: tuple[int, int], area: tuple[float, float], flip: float
+    draws: NDArray[np.float64], size: tuple[int, int], group: ViewGroup
 ) -> NDArray[np.int64]:
     """Boxes (N, 5) distributed as torchvision's ``RandomResizedCrop``, from draws (N, CROP_DRAWS).
 
     ``size`` is the image's width and height.
     """
+    area, flips = group.settings.area, draws[:, -1] < group.settings.flip
     width, height = size
+    if group.is_centre:
+        side = round(min(size) * (1 if group.settings.size <= LARGEST_OWN_SIZE else 224 / 256))
+        return np.array([[(width - side) // 2, (height - side) // 2, side, side, f] for f in flips])
     areas = width * height * (area[0] + (area[1] - area[0]) * draws[:, :_ATTEMPTS])
     aspects = _ASPECTS[0] * (_ASPECTS[1] / _ASPECTS[0]) ** draws[:, _ATTEMPTS:-3]
     widths, heights = np.rint(np.sqrt(areas * aspects)), np.rint(np.sqrt(areas / aspects))
@@ -37,7 +42,7 @@ def draw_boxes(
     box_height = np.where(found, heights[first_fit], min(height, round(width / _ASPECTS[0])))
     left = np.where(found, draws[:, -3] * (width - box_width + 1), (width - box_width) / 2)
     top = np.where(found, draws[:, -2] * (height - box_height + 1), (height - box_height) / 2)
-    return np.stack([left, top, box_width, box_height, draws[:, -1] < flip], 1).astype(np.int64)
+    return np.stack([left, top, box_width, box_height, flips], 1).astype(np.int64)
 
 
 def crop_image(

@@ -1,25 +1,51 @@
 """Multi-crop views: their settings, and the random numbers behind each of them."""
 
-from typing import Annotated, NamedTuple, Self
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
 from sslbench.data.views.fixed import IMAGENET_MEAN, IMAGENET_STD, Interpolation
-from sslbench.runtime.settings import Probability, Settings
+from sslbench.runtime.errors import UsageError
+from sslbench.runtime.settings import Probability, Settings, validate
 
 GLOBAL_VIEWS = 2
-Side = Annotated[int, Field(ge=4, le=1024)]
+LARGEST_OWN_SIZE = 128
+"""An encoder that was trained on views up to this side sees whole images at that side."""
+_PLAIN: dict[str, Any] = dict.fromkeys(
+    ("flip", "rotation", "jitter", "grayscale", "blur", "solarize"), 0
+)
+Side = Annotated[int, Field(ge=4, le=4096)]
 Area = Annotated[float, Field(gt=0, le=1)]
 
 
+@dataclass(frozen=True)
+class Crops:
+    """Views of one kind, which arrive as one tensor (count, N, 3, size, size).
+
+    Attributes:
+        area: the range of the share of the image that a random crop covers. None is the centre
+            crop that benchmarks see.
+        augment: False leaves out the recipe's flips, turns, colour changes and blur.
+        changes: other keys of ``views`` for these crops alone, as in ``{"blur": 0.5}``.
+    """
+
+    count: int
+    size: int
+    area: tuple[float, float] | None = None
+    augment: bool = True
+    changes: Mapping[str, Any] = field(default_factory=dict)
+
+
 class ViewGroup(NamedTuple):
-    """The views that share a resolution. ``numbers`` are 0 and 1 for the global ones."""
+    """``Crops`` with every setting filled in. ``numbers`` are 0 and 1 for the global views."""
 
     numbers: range
-    size: int
-    area: tuple[float, float]
+    settings: "ViewSettings"
+    is_centre: bool
 
 
 class ViewSettings(Settings):
@@ -56,11 +82,23 @@ class ViewSettings(Settings):
         return self
 
     @property
-    def groups(self) -> list[ViewGroup]:
-        groups = [ViewGroup(range(GLOBAL_VIEWS), self.size, self.area)]
-        if self.local_views:
-            numbers = range(GLOBAL_VIEWS, GLOBAL_VIEWS + self.local_views)
-            groups.append(ViewGroup(numbers, self.local_size, self.local_area))
+    def crops(self) -> list[Crops]:
+        local = Crops(self.local_views, self.local_size, self.local_area)
+        return [Crops(GLOBAL_VIEWS, self.size, self.area), *[local] * bool(self.local_views)]
+
+    def groups(self, crops: Sequence[Crops] | None = None) -> list[ViewGroup]:
+        """These crops, or the settings' own, with all else as the settings have it."""
+        groups: list[ViewGroup] = []
+        for kind in self.crops if crops is None else crops:
+            values = ({} if kind.augment else _PLAIN) | dict(kind.changes)
+            for key in values.keys() & {"blur", "solarize"}:
+                values[key] = np.broadcast_to(values[key], 3).tolist()
+            values |= {"size": kind.size, "area": kind.area or (1, 1)}
+            first = groups[-1].numbers.stop if groups else 0
+            settings = validate(ViewSettings, self.model_dump() | values, "views.")
+            groups.append(ViewGroup(range(first, first + kind.count), settings, not kind.area))
+        if not (groups and all(group.numbers for group in groups)):
+            raise UsageError("A method needs views, and each kind of Crops a count of 1 or more.")
         return groups
 
 

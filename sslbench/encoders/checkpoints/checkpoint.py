@@ -31,6 +31,7 @@ from sslbench.encoders.resnets import (
     refuse_other_networks,
 )
 from sslbench.runtime.errors import UsageError, some_of
+from sslbench.runtime.plugins import OBJECT
 from sslbench.runtime.settings import validate
 from sslbench.schema import Budget, Model
 
@@ -59,6 +60,7 @@ class Checkpoint:
         branches: from each backbone's name to its prefix in ``tensors``.
         default: the branch that the authors evaluate, if that is known.
         backbone: the architecture, where it is declared. Otherwise ``namings`` has each prefix's.
+        module: the user's own backbone, for a run that was trained with one.
     """
 
     label: str
@@ -70,6 +72,11 @@ class Checkpoint:
     default: str | None = None
     backbone: BackboneSettings | None = None
     namings: dict[str, Naming] = field(default_factory=dict)
+    module: nn.Module | None = None
+
+    @property
+    def needs_module(self) -> bool:
+        return self.backbone is not None and self.backbone.arch.startswith(OBJECT)
 
     def search(self) -> None:
         """Find the backbones by their structure."""
@@ -116,7 +123,11 @@ class Checkpoint:
         return encoder, used
 
     def _load_declared(self, backbone: BackboneSettings, prefix: str) -> tuple[Encoder, list[str]]:
-        encoder = backbone_encoder(backbone)
+        if self.needs_module:
+            model = Model(name=self.label, arch=backbone.arch.removeprefix(OBJECT))
+            encoder = Encoder(build_backbone(backbone, self.module), model)
+        else:
+            encoder = backbone_encoder(backbone)
         apply_input_settings(encoder, self.settings)
         inside = re.compile(re.escape(prefix) + _own_names(encoder.network))
         return encoder, load_strictly(encoder.network, self.tensors, prefix.__add__, inside.match)
@@ -214,7 +225,7 @@ def _budget(header: dict[str, Any]) -> Budget:
     return Budget(
         epochs=batches / per_epoch,
         images=batches * batch,
-        views=f"2x{views['size']}{local}",
+        views=header.get("views") or f"2x{views['size']}{local}",
         seconds=round(seconds + header["tally"]["seconds"], 3),
         device=header.get("device"),
         processes=setup["processes"],

@@ -1,0 +1,91 @@
+"""A backbone's feature maps and patch tokens, read with hooks, so that any module will do."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sslbench.runtime.errors import UsageError, unknown_name
+
+LAST = "last"
+
+
+def feature_maps(
+    backbone: nn.Module,
+    images: Tensor,
+    layers: Sequence[str] = (LAST,),
+    mask: Tensor | None = None,
+    mask_token: Tensor | None = None,
+) -> tuple[Tensor, list[Tensor]]:
+    """The pooled features (N, D) of images (N, 3, H, W), and each layer's map (N, C, h, w).
+
+    A transformer's patch tokens are laid out on their grid, without class or register tokens.
+
+    Args:
+        layers: names of submodules, such as ``layer3`` or ``blocks.5``. ``last`` is the final
+            output of width D before the pooling.
+        mask: (N, h * w), true for the patches whose embedding ``mask_token`` (C,) replaces.
+    """
+    modules = dict(backbone.named_modules())
+    stem = next((m for m in modules.values() if isinstance(m, nn.Conv2d)), None)
+    grid: list[int] = []
+    outputs: dict[object, Tensor] = {}
+
+    def embed(_: nn.Module, __: Any, patches: Tensor) -> Tensor:
+        grid[:] = patches.shape[2:]
+        if mask is None or mask_token is None:
+            return patches
+        return torch.where(mask.view(-1, 1, *grid), mask_token.view(-1, 1, 1).to(patches), patches)
+
+    def keep(layer: str, _: nn.Module, __: Any, output: Any) -> None:
+        output = output[0] if isinstance(output, tuple) else output
+        if not (isinstance(output, Tensor) and output.ndim in (3, 4)):
+            return
+        if layer != LAST:
+            outputs[layer] = output
+        else:  # D is not known yet, so the latest output of each width is kept.
+            width = output.shape[1 if output.ndim == 4 else 2]
+            outputs[width, output[0].numel() > width] = output
+
+    if (mask is None) != (mask_token is None):
+        raise UsageError("Give both a mask and a mask_token, or neither.")
+    with ExitStack() as hooks:
+        if stem is not None:
+            hooks.enter_context(stem.register_forward_hook(embed))
+        for layer in layers:
+            for module in modules.values() if layer == LAST else [_find(modules, layer)]:
+                hooks.enter_context(module.register_forward_hook(partial(keep, layer)))
+        pooled = backbone(images)
+    width = pooled.shape[1]
+    outputs[LAST] = outputs.get((width, True), outputs.get((width, False), pooled))
+    return pooled, [_on_grid(outputs.get(layer, pooled), grid, layer) for layer in layers]
+
+
+def patch_tokens(
+    backbone: nn.Module,
+    images: Tensor,
+    mask: Tensor | None = None,
+    mask_token: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The pooled features (N, D), and the last of ``feature_maps`` as tokens (N, h * w, D)."""
+    pooled, [last] = feature_maps(backbone, images, [LAST], mask, mask_token)
+    return pooled, last.flatten(2).mT
+
+
+def _find(modules: dict[str, nn.Module], layer: str) -> nn.Module:
+    """The outermost module of this name, under whatever wraps the network."""
+    found = [name for name in modules if f".{name}".endswith(f".{layer}")]
+    if not found:
+        raise unknown_name("layer", layer, filter(None, modules))
+    return modules[min(found, key=len)]
+
+
+def _on_grid(output: Tensor, grid: list[int], layer: str) -> Tensor:
+    if output.ndim == 4:
+        return output
+    if output.ndim == 3 and grid and output.shape[1] >= grid[0] * grid[1]:
+        return output[:, -grid[0] * grid[1] :].mT.reshape(len(output), -1, *grid)
+    raise UsageError(f"The layer '{layer}' gives no feature map or patch tokens. Name another.")
