@@ -6,6 +6,7 @@ import struct
 import subprocess
 import tarfile
 import zipfile
+from argparse import Namespace
 from collections import OrderedDict
 from contextlib import suppress
 from pathlib import Path
@@ -24,6 +25,10 @@ from sslbench.encoders.checkpoints.formats import flatten_tensors, read_file
 
 def tensors_in(path):
     return flatten_tensors(read_file(path)[1], path)
+
+
+class Config(dict):
+    pass
 
 
 class Call:
@@ -91,6 +96,34 @@ def test_a_whole_pickled_module_gives_its_state(old_format, saved):
     module = nn.Sequential(nn.Conv2d(3, 4, 1), nn.Sequential(nn.BatchNorm2d(4)))
     found = tensors_in(saved(module, old_format=old_format))
     torch.testing.assert_close(found, dict(module.state_dict()))
+
+
+@pytest.mark.parametrize("is_zip", [False, True])
+@pytest.mark.parametrize("protocol", [1, 2, 3, 4, 5])
+def test_stand_ins_stay_readable_in_every_protocol(protocol, is_zip):
+    weight, path = torch.arange(3.0), Path("weights.pth")
+    content = {"args": Namespace(local_crops_number=6), "config": Config(weight=weight)}
+    torch.save(content, path, pickle_protocol=protocol, _use_new_zipfile_serialization=is_zip)
+    assert read_file(path)[1]["args"] == {"local_crops_number": 6}
+    torch.testing.assert_close(tensors_in(path), {"config.weight": weight})
+
+
+@pytest.mark.filterwarnings("ignore:.*(quantize|TypedStorage)")
+@pytest.mark.parametrize("old_format", [False, True])
+@pytest.mark.parametrize("dtype", [torch.qint8, torch.qint32])
+def test_a_quantised_tensor_does_not_stop_the_others(dtype, old_format, saved):
+    weight = torch.arange(5.0)
+    content = {"head": torch.quantize_per_tensor(weight, 0.1, 0, dtype), "weight": weight}
+    found = tensors_in(saved(content, old_format=old_format))
+    torch.testing.assert_close(found, {"weight": weight})
+
+
+def test_a_file_that_was_unpacked_and_zipped_again_on_a_mac(saved):
+    with zipfile.ZipFile(saved(SMALL)) as source, zipfile.ZipFile("again.zip", "w") as archive:
+        for name in source.namelist():
+            archive.writestr(name, source.read(name), zipfile.ZIP_DEFLATED)
+            archive.writestr(f"__MACOSX/{name.replace('/', '/._')}", b"")
+    torch.testing.assert_close(tensors_in(Path("again.zip")), SMALL)
 
 
 def write_first_format(path, state):
@@ -210,3 +243,11 @@ def test_damage_is_never_a_traceback(content, where, bits):
         found = tensors_in(path)
         if content is FILES[0]:  # Only the ZIP format has checksums.
             torch.testing.assert_close(found, SMALL)
+
+
+def test_a_length_beyond_any_memory_is_damage():
+    path = Path("damaged.pth")
+    bytes_of_an_exabyte = pickle.BINBYTES8 + struct.pack("<Q", 2**60)
+    path.write_bytes(pickle.dumps(torch.serialization.MAGIC_NUMBER, 2) + bytes_of_an_exabyte)
+    with pytest.raises(UsageError, match=r"damaged\.pth is damaged"):
+        tensors_in(path)

@@ -13,17 +13,17 @@ from typing import IO, Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-Finder = Callable[[str, str], Any]
-"""(module, name) to what takes its place, or to None for a ``StandIn``.
 
-A pickle can set attributes on what it is given, so a function or class must be new at each call.
-"""
-Resolver = Callable[[Any], Any]
-"""A pickle's reference to something stored outside it, to that thing."""
+def unpickle(
+    stream: IO[bytes], find: Callable[[str, str], Any], resolve: Callable[[Any], Any]
+) -> Any:
+    """The next pickle in ``stream``, as builtin values, what ``find`` rebuilds, and stand-ins.
 
-
-def unpickle(stream: IO[bytes], find: Finder, resolve: Resolver | None = None) -> Any:
-    """The next pickle in ``stream``, as builtin values, what ``find`` rebuilds, and stand-ins."""
+    Args:
+        find: from a module and a name to what takes their place, or to None for a ``StandIn``.
+            A pickle can set attributes on a function or class, so each must be a new one.
+        resolve: from a persistent ID to what it refers to.
+    """
 
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
@@ -32,7 +32,7 @@ def unpickle(stream: IO[bytes], find: Finder, resolve: Resolver | None = None) -
             return find(module, name) or _stand_in_class()
 
         def persistent_load(self, pid: Any) -> Any:
-            return resolve(pid) if resolve else StandIn()
+            return resolve(pid)
 
     return Unpickler(stream, encoding="latin1").load()
 
@@ -40,7 +40,7 @@ def unpickle(stream: IO[bytes], find: Finder, resolve: Resolver | None = None) -
 def read_pickle(path: Path) -> dict[str, Any]:
     """The dict in a pickle of CIFAR, Oxford or Paris. ``np.asarray`` makes its arrays real."""
     with path.open("rb") as file:
-        content = unpickle(file, _find_numpy)
+        content = unpickle(file, _find_numpy, resolve=StandIn)
     return {key.decode() if type(key) is bytes else key: value for key, value in content.items()}
 
 
@@ -54,8 +54,9 @@ class StandIn(dict[Any, Any]):
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         # An OrderedDict of Python 2 is made from a list of pairs, and some configs from a dict.
+        # In protocol 1, a dict subclass is made from itself, its base and a dict.
         match arguments:
-            case [dict() as items]:
+            case [dict() as items] | [type(), type(), dict() as items]:
                 self.update(items)
             case [list() as pairs]:
                 for pair in pairs:
@@ -82,7 +83,7 @@ def _stand_in_class() -> type:
 
 # NumPy's own constructors would let a file build object arrays out of raw addresses.
 class _DataType:
-    def __init__(self, code: str, *_: object) -> None:
+    def __init__(self, code: str) -> None:
         self.numpy = np.dtype(code)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
@@ -90,9 +91,6 @@ class _DataType:
 
 
 class _Array:
-    def __init__(self, *_: object) -> None:
-        self._values: Any = np.empty(0)
-
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         shape, kind, is_fortran, content = state[-4:]
         self._values = _from_buffer(content, kind, shape, "F" if is_fortran else "C")
@@ -106,25 +104,21 @@ class _Array:
 def _from_buffer(content: str | bytes, kind: _DataType, shape: Any, order: Any) -> Any:
     if kind.numpy.kind not in "iufb":
         return StandIn()
-    buffer = _bytes(content) if isinstance(content, str) else content
+    buffer = content.encode("latin1") if isinstance(content, str) else content
     values = np.frombuffer(buffer, kind.numpy, math.prod(shape)).reshape(shape, order=order)
     return values if shape else values.item()
 
 
-def _bytes(text: str = "", _encoding: str = "latin1") -> bytes:
-    return text.encode("latin1")
-
-
-_REBUILDERS: dict[tuple[str, str], Callable[..., Any]] = {
-    ("numpy", "dtype"): _DataType,
-    ("numpy", "_reconstruct"): _Array,
-    ("numpy", "_frombuffer"): _from_buffer,
-    ("numpy", "scalar"): lambda kind, content: _from_buffer(content, kind, (), "C"),
-    ("_codecs", "encode"): _bytes,
-    ("__builtin__", "bytes"): _bytes,
-}
-
-
 def _find_numpy(module: str, name: str) -> Any:
-    rebuild = _REBUILDERS.get((module.partition(".")[0], name))
-    return (lambda *arguments: rebuild(*arguments)) if rebuild else None
+    match module.partition(".")[0], name:
+        case "numpy", "dtype":
+            return lambda code, *_: _DataType(code)
+        case "numpy", "_reconstruct":
+            return lambda *_: _Array()
+        case "numpy", "scalar":
+            return lambda kind, content: _from_buffer(content, kind, (), "C")
+        case "numpy", "_frombuffer":
+            return lambda *arguments: _from_buffer(*arguments)
+        case ("_codecs", "encode") | ("__builtin__", "bytes"):  # How protocol 2 spells bytes.
+            return lambda text="", *_: text.encode("latin1")
+    return None

@@ -1,9 +1,18 @@
-"""Reading a weights file, whose format is told from its content and never from its suffix."""
+"""Reading a weights file, whose format is told from its content and never from its suffix.
+
+``torch.load`` cannot do this. With ``weights_only`` it refuses dict subclasses, the tar format and
+pickle protocols above 3. With a restricted ``pickle_module`` it still loads TorchScript, unpacks
+tar members and writes patch files as the file directs. Neither checks a ZIP's checksums.
+"""
 
 import io
+import pickle
+import struct
+import tarfile
 import zipfile
-from collections.abc import Iterator
-from functools import cache
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
@@ -11,18 +20,18 @@ import safetensors
 import torch
 from torch import Tensor
 
-from sslbench.encoders.checkpoints.old_formats import read_pickles, read_tar
-from sslbench.encoders.checkpoints.storages import fill, storage_resolver, unpickle_tensors
+from sslbench.data.readers.pickles import unpickle
 from sslbench.runtime.errors import UsageError
 
 SUFFIXES = (".pth", ".pt", ".tar", ".ckpt", ".torch", ".bin", ".safetensors", ".zip")
 METADATA = "__metadata__"
 """Where the content of a safetensors file keeps its header's text fields."""
 
-_MOST_BYTES = 32 * 2**30
-_MOST_TENSORS = 200_000
-_DEEPEST = 64
-_OLD_FORMAT_MAGIC = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
+_MAX_BYTES = 32 * 2**30
+_MAX_TENSORS = 200_000
+_MAX_DEPTH = 64
+_TAR_MEMBERS = ("storages", "tensors", "pickle")
+_LEGACY_HEADS = tuple(pickle.dumps(torch.serialization.MAGIC_NUMBER, n) for n in range(6))
 _MODULE_SLOTS = ("_modules", "_parameters", "_buffers")
 _LOOKALIKES = {
     b"version https://git-lfs": "a Git LFS pointer. Fetch the weights with 'git lfs pull'",
@@ -39,8 +48,12 @@ def read_file(path: Path) -> tuple[str, Any]:
             if head[8:9] == b"{" and not head.startswith(b"PK\3\4"):
                 return "safetensors", _read_safetensors(path)
             return _read_stream(stream, path)
-    except (UsageError, MemoryError):
+    except UsageError:
         raise
+    except MemoryError as error:  # One wrong bit in a length can ask for exabytes.
+        raise UsageError(
+            f"{path} is damaged, or too large for memory. Copy it again, or use a larger machine."
+        ) from error
     except PermissionError as error:
         raise UsageError(f"Cannot read {path}: permission denied.") from error
     except Exception as error:  # Damaged pickles and archives raise errors of every kind.
@@ -63,12 +76,10 @@ def _read_stream(stream: IO[bytes], path: Path, may_hold_files: bool = True) -> 
     stream.seek(0)
     head = stream.read(512)
     stream.seek(0)
-    if head.startswith(b"\x80") and _OLD_FORMAT_MAGIC in head:
-        return "torch, old format", read_pickles(stream, size)
+    if head.startswith(_LEGACY_HEADS):
+        return "torch, old format", _read_legacy_format(stream, size)
     if head[257:262] == b"ustar":
-        if (content := read_tar(stream, size)) is None:
-            raise UsageError(f"{path} is no checkpoint: it is a tar archive. Unpack it first.")
-        return "torch, tar format", content
+        return "torch, tar format", _read_tar_format(stream, size, path)
     if head.startswith(b"PK\3\4"):
         with zipfile.ZipFile(stream) as archive:
             _check_size(sum(member.file_size for member in archive.infolist()), path)
@@ -94,9 +105,9 @@ def _read_stream(stream: IO[bytes], path: Path, may_hold_files: bool = True) -> 
 
 
 def _check_size(size: int, path: Path) -> None:
-    if size > _MOST_BYTES:
+    if size > _MAX_BYTES:
         raise UsageError(
-            f"{path} holds {size / 2**30:.0f} GiB, and the limit is {_MOST_BYTES // 2**30}. "
+            f"{path} holds {size / 2**30:.0f} GiB, and the limit is {_MAX_BYTES // 2**30}. "
             "Save the backbone alone."
         )
 
@@ -114,12 +125,106 @@ def _read_zip_format(archive: zipfile.ZipFile, folder: str, path: Path) -> Any:
     @cache
     def read_storage(key: str, dtype: torch.dtype, _: int) -> Tensor:
         member = archive.getinfo(f"{folder}data/{key}")
-        with archive.open(member) as stream:
-            return fill(torch.empty(member.file_size // dtype.itemsize, dtype=dtype), stream)
+        with archive.open(member) as stream:  # zipfile checks the CRC on reaching the end.
+            return _fill(torch.empty(member.file_size // dtype.itemsize, dtype=dtype), stream)
 
-    return unpickle_tensors(
-        io.BytesIO(archive.read(f"{folder}data.pkl")), storage_resolver(read_storage)
-    )
+    return _unpickle(io.BytesIO(archive.read(f"{folder}data.pkl")), read_storage)
+
+
+def _read_legacy_format(stream: IO[bytes], size: int) -> Any:
+    """Before torch 1.6: three header pickles, the content, the storages' keys, their bytes."""
+    storages: dict[str, Tensor] = {}
+
+    def reserve(key: str, dtype: torch.dtype, count: int) -> Tensor:
+        return storages.setdefault(key, _allocate(count, dtype, size))
+
+    *_, content, keys = [_unpickle(stream, reserve) for _ in range(5)]
+    if sorted(keys) != sorted(storages):
+        raise EOFError("a tensor has no data")
+    for key in keys:
+        stream.read(8)  # The number of elements, again.
+        _fill(storages[key], stream)
+    return content
+
+
+def _read_tar_format(stream: IO[bytes], size: int, path: Path) -> Any:
+    """torch's first format, that of torchvision's early ResNets."""
+    objects: dict[int, Tensor] = {}
+
+    def resolve(reference: Any) -> Any:
+        return reference[0] if isinstance(reference, tuple) else objects[int(reference)]
+
+    def integer(member: IO[bytes]) -> Any:
+        return struct.unpack("<q", member.read(8))[0]
+
+    load = partial(unpickle, find=_find_torch, resolve=resolve)
+    with tarfile.open(fileobj=stream, mode="r:") as archive:
+        if not set(_TAR_MEMBERS) <= set(archive.getnames()):
+            raise UsageError(f"{path} is no checkpoint: it is a tar archive. Unpack it first.")
+        storages, tensors, content = (archive.extractfile(n) or io.BytesIO() for n in _TAR_MEMBERS)
+        for _ in range(load(storages)):
+            key, _, dtype = load(storages)
+            objects[key] = _fill(_allocate(integer(storages), dtype, size), storages)
+        for key, whole, offset, count in load(storages):
+            objects[key] = objects[whole][offset : offset + count]
+        for _ in range(load(tensors)):
+            key, storage, _ = load(tensors)
+            rank = integer(tensors) & 0xFFFFFFFF  # The upper half was never initialised.
+            shape, strides = ([integer(tensors) for _ in range(rank)] for _ in range(2))
+            objects[key] = _view(objects[storage], integer(tensors), shape, strides)
+        return load(content)
+
+
+def _unpickle(stream: IO[bytes], read_storage: Callable[[str, torch.dtype, int], Tensor]) -> Any:
+    """``read_storage`` maps a key, a dtype and a number of elements to a 1-D tensor."""
+
+    def resolve(reference: Any) -> Any:
+        if reference[0] == "module":  # The legacy format wraps the class of a pickled nn.Module.
+            return reference[1]
+        _, dtype, key, _, count, *view = reference
+        storage = read_storage(key, dtype if isinstance(dtype, torch.dtype) else torch.uint8, count)
+        if view and view[0]:
+            _, offset, length = view[0]
+            return storage[offset : offset + length]
+        return storage
+
+    return unpickle(stream, _find_torch, resolve)
+
+
+def _find_torch(module: str, name: str) -> Any:
+    match module, name.removeprefix("_rebuild_"):
+        case "torch._utils", "tensor" | "tensor_v2":
+            return lambda *arguments: _view(*arguments[:4])
+        case "torch._utils", "parameter" | "parameter_with_state" | "device_tensor_from_cpu_tensor":
+            return lambda tensor, *_: tensor
+        case "torch._tensor", "from_type_v2":
+            return lambda rebuild, _, arguments, state: rebuild(*arguments)
+        case "torch.nn.parameter", "Parameter":
+            # Before torch 1.0 it was made from its tensor, or got that later as its state.
+            return type(name, (), {"__new__": lambda _, *a: a[0] if a else torch.empty(0)})
+        case "torch" | "torch.cuda", _:
+            with suppress(KeyError):
+                dtype = torch.serialization.StorageType(name).dtype
+                is_quantised = name.startswith("Q")  # Its tensors become stand-ins.
+                return getattr(torch, f"int{8 * dtype.itemsize}") if is_quantised else dtype
+    return None
+
+
+def _view(storage: Tensor, offset: int, shape: Any, strides: Any) -> Tensor:
+    # as_strided checks the bounds, where torch's own _rebuild_tensor would grow the storage.
+    return storage.as_strided(shape, strides, storage.storage_offset() + offset)
+
+
+def _allocate(count: int, dtype: torch.dtype, file_size: int) -> Tensor:
+    if count * dtype.itemsize > file_size:
+        raise EOFError("a tensor is cut short")
+    return torch.empty(count, dtype=dtype)
+
+
+def _fill(storage: Tensor, stream: Any) -> Tensor:
+    if stream.readinto(storage.view(torch.uint8).numpy().data) != storage.nbytes:
+        raise EOFError("a tensor is cut short")
+    return storage
 
 
 def flatten_tensors(content: Any, path: Path) -> dict[str, Tensor]:
@@ -130,27 +235,21 @@ def flatten_tensors(content: Any, path: Path) -> dict[str, Tensor]:
     def walk(node: Any, prefix: str, depth: int) -> None:
         closed.add(id(node))
         before = len(tensors)
-        for key, value in _entries(node):
+        for key, value in node.items() if isinstance(node, dict) else enumerate(node):
             if isinstance(value, Tensor):
                 tensors[f"{prefix}{key}"] = value.detach()
             elif isinstance(value, dict | list | tuple) and id(value) not in closed:
                 walk(value, prefix if key in _MODULE_SLOTS else f"{prefix}{key}.", depth + 1)
-        if len(tensors) > _MOST_TENSORS or depth > _DEEPEST:
+        if len(tensors) > _MAX_TENSORS or depth > _MAX_DEPTH:
             raise UsageError(
-                f"{path} has over {_MOST_TENSORS:,} tensors or {_DEEPEST} levels of nesting. "
+                f"{path} has over {_MAX_TENSORS:,} tensors or {_MAX_DEPTH} levels of nesting. "
                 "Save the backbone alone."
             )
         if len(tensors) > before:
             closed.remove(id(node))
 
-    walk(content, "", 0)
+    if isinstance(content, dict | list | tuple):
+        walk(content, "", 0)
     # A tensor that repeats one value can be far larger than its file.
     _check_size(sum(tensor.nbytes for tensor in tensors.values()), path)
     return tensors
-
-
-def _entries(node: Any) -> Iterator[tuple[Any, Any]]:
-    if isinstance(node, dict):
-        yield from node.items()
-    elif isinstance(node, list | tuple):
-        yield from enumerate(node)
