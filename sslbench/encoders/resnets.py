@@ -21,7 +21,7 @@ _USUAL_DEPTHS = {
     False: [(2, 2, 2, 2), (3, 4, 6, 3)],
     True: [(3, 4, 6, 3), (3, 4, 23, 3), (3, 8, 36, 3)],
 }
-_STATISTICS = ("weight", "bias", "running_mean", "running_var")
+_BATCH_NORM_TENSORS = ("weight", "bias", "running_mean", "running_var")
 
 
 @dataclass(frozen=True)
@@ -165,7 +165,7 @@ def infer_shape(
         return () if tensor is None else tuple(tensor.shape)
 
     def channels(block: str, number: int) -> int:
-        names = [f"{block}bn{number}.{leaf}" for leaf in _STATISTICS]
+        names = [f"{block}bn{number}.{leaf}" for leaf in _BATCH_NORM_TENSORS]
         shapes = filter(None, map(shape, [*names, f"{block}conv{number}.weight"]))
         return max(1, mode([size[0] for size in shapes] or [64]))
 

@@ -1,4 +1,4 @@
-"""Fetching a file whole or not at all."""
+"""Fetching a file whole or not at all. pooch and torchvision cannot resume a cut transfer."""
 
 import hashlib
 import re
@@ -19,6 +19,7 @@ from sslbench.runtime.log import logger, progress
 PAUSES = (1.0, 2.0, 4.0)
 """Seconds before each retry. An attempt that gets further than all before it is not counted."""
 
+_VERSION = ".version"  # The suffix of the file that keeps the ETag of a partial download.
 _TIMEOUT = 30
 _BLOCK = 1 << 20
 _WORTH_RETRYING = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
@@ -43,7 +44,7 @@ def download(url: str, destination: Path, *, md5: str | None = None) -> Path:
             return destination
         logger.info(f"Downloading {url}")
         try:
-            _fetch_patiently(url, partial)
+            _fetch_with_retries(url, partial)
             if md5 and _md5(partial) != md5:
                 raise _Refused("its checksum is not the published one")
         except (_Refused, OSError, HTTPException) as error:
@@ -58,7 +59,7 @@ def download(url: str, destination: Path, *, md5: str | None = None) -> Path:
     return destination
 
 
-def _fetch_patiently(url: str, partial: Path) -> None:
+def _fetch_with_retries(url: str, partial: Path) -> None:
     failures, furthest = 0, _size(partial)
     while True:
         try:
@@ -82,14 +83,13 @@ def _fetch_patiently(url: str, partial: Path) -> None:
 def _fetch(url: str, partial: Path) -> None:
     headers = {"User-Agent": "sslbench"}
     # The server sends the rest only if the file is still the version that was begun.
-    version = _version_file(partial)
+    version = partial.with_suffix(_VERSION)
     if _size(partial) and _size(version):
         headers |= {"Range": f"bytes={_size(partial)}-", "If-Range": version.read_text()}
     with urlopen(Request(url, headers=headers), timeout=_TIMEOUT) as response:
         if response.headers.get_content_type() == "text/html":
             raise _Refused("the host sent a web page, so it may need a browser")
-        length = response.headers.get("Content-Length", "")
-        total = int(length) if length.isdigit() else None
+        total = response.length
         if resumed := response.status == HTTPStatus.PARTIAL_CONTENT:
             span = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", response.headers.get("Content-Range", ""))
             if not span or int(span[1]) != _size(partial):
@@ -118,13 +118,9 @@ def _reason(error: Exception) -> str:
     return str(getattr(error, "reason", error))
 
 
-def _version_file(partial: Path) -> Path:
-    return partial.with_suffix(".version")
-
-
 def _discard(partial: Path) -> None:
     partial.unlink(missing_ok=True)
-    _version_file(partial).unlink(missing_ok=True)
+    partial.with_suffix(_VERSION).unlink(missing_ok=True)
 
 
 def _size(path: Path) -> int:
