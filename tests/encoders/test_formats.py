@@ -31,6 +31,10 @@ class Config(dict):
     pass
 
 
+class Items(list):
+    pass
+
+
 class Call:
     """Pickles as the call of a function."""
 
@@ -102,10 +106,10 @@ def test_a_whole_pickled_module_gives_its_state(old_format, saved):
 @pytest.mark.parametrize("protocol", [1, 2, 3, 4, 5])
 def test_stand_ins_stay_readable_in_every_protocol(protocol, is_zip):
     weight, path = torch.arange(3.0), Path("weights.pth")
-    content = {"args": Namespace(local_crops_number=6), "config": Config(weight=weight)}
+    content = {"args": Namespace(local_crops_number=6), "config": Config(items=Items([weight]))}
     torch.save(content, path, pickle_protocol=protocol, _use_new_zipfile_serialization=is_zip)
     assert read_file(path)[1]["args"] == {"local_crops_number": 6}
-    torch.testing.assert_close(tensors_in(path), {"config.weight": weight})
+    torch.testing.assert_close(tensors_in(path), {"config.items.0": weight})
 
 
 @pytest.mark.filterwarnings("ignore:.*(quantize|TypedStorage)")

@@ -54,10 +54,12 @@ class StandIn(dict[Any, Any]):
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         # An OrderedDict of Python 2 is made from a list of pairs, and some configs from a dict.
-        # In protocol 1, a dict subclass is made from itself, its base and a dict.
+        # In protocol 1, a subclass of dict or list is made from itself, its base and its items.
         match arguments:
             case [dict() as items] | [type(), type(), dict() as items]:
                 self.update(items)
+            case [type(), type(), list() as values]:
+                self.update(enumerate(values))
             case [list() as pairs]:
                 for pair in pairs:
                     if type(pair) is list and len(pair) == 2 and type(pair[0]) is str:
