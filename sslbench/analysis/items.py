@@ -116,7 +116,7 @@ def _from_folder(folder: Path, paths: list[str], skip_corrupt: bool) -> Items:
 def splits_and_classes(paths: Sequence[str]) -> list[tuple[str | None, str | None]]:
     """Each image's folders for its split and its class, below the folders that all share."""
     folders = [path.split("/")[:-1] for path in paths]
-    shared = len(os.path.commonprefix(folders))
+    shared = len(os.path.commonprefix(folders))  # noqa: RUF071 (they are lists, not strings)
     folders = [parts[shared:] for parts in folders]
     in_splits = [parts for parts in folders if parts and parts[0].lower() in ROLES]
     # `train` beside `bus` and `car` is a class, unless it has folders of its own.

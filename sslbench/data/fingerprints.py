@@ -77,7 +77,7 @@ def _stamps(paths: PathList) -> Iterator[tuple[int, ...]]:
     for path in paths.encoded():
         key = int.from_bytes(hashlib.blake2s(path, digest_size=8).digest(), signed=True)
         try:
-            status = os.stat(path)
+            status = os.stat(path)  # noqa: PTH116
         except OSError:
             yield key, 0, -1, 0, 0  # Never remembered; reading the file will tell what is wrong.
         else:

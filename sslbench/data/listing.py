@@ -72,7 +72,7 @@ def list_files(folder: Path) -> Listing:
             name = entry.name
             if is_clutter(name):
                 continue
-            if entry.is_symlink() and not os.path.exists(entry):
+            if entry.is_symlink() and not os.path.exists(entry):  # noqa: PTH110
                 if not _EXTENSION.search(name):  # It may have been a whole class.
                     raise UsageError(f"The link {entry.path} leads nowhere. Mend or remove it.")
                 is_image = _has_image_suffix(name)

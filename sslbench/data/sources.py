@@ -92,7 +92,7 @@ def _open_named(entry: Entry, download: bool, skip_corrupt: bool) -> Dataset:
 
 def _open_path(source: str | Path, skip_corrupt: bool) -> Dataset:
     path = absolute(source)
-    if source == "" or not os.path.exists(path):
+    if source == "" or not os.path.exists(path):  # noqa: PTH110
         nearest = get_close_matches(str(source).lower(), dataset_names(), n=1)
         hint = f"Did you mean '{nearest[0]}'?" if nearest else "'sslbench data' lists the names."
         raise UsageError(f"'{source}' is no file, folder or dataset name. Check the path. {hint}")

@@ -33,7 +33,7 @@ def _expand(path: Path) -> list[Path]:
         return inside
     if path.exists():
         return [path]
-    matches = sorted(glob.glob(str(path), recursive=True))
+    matches = sorted(glob.glob(str(path), recursive=True))  # noqa: PTH207 (may be absolute)
     if not matches:
         raise UsageError(f"No file matches {path}. Check the path, or run `sslbench evaluate`.")
     return [file for match in matches for file in _expand(Path(match))]

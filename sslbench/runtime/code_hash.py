@@ -71,7 +71,7 @@ def _describe(value: Any, modules: list[str], seen: set[int]) -> str:
         if isinstance(value, type):
             parts = [v for k, v in vars(value).items() if k[:2] != "__" or type(v) is FunctionType]
         else:
-            used = [*value.__closure__ or (), *_globals_of(value.__code__, value.__globals__)]
+            used = [*(value.__closure__ or ()), *_globals_of(value.__code__, value.__globals__)]
             parts = [value.__code__, value.__defaults__, *used]
         return repr([value.__name__, *(_describe(part, modules, seen) for part in parts)])
     if isinstance(value, CodeType):

@@ -52,7 +52,7 @@ def read_text(path: Path) -> str:
 
 def absolute(path: str | Path) -> Path:
     """Without ``~`` and ``..``, and not resolved, so that a link keeps its own name."""
-    return Path(os.path.abspath(os.path.expanduser(path)))
+    return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
 
 
 def plain_name(text: str) -> str:

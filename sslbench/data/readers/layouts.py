@@ -71,7 +71,7 @@ def listed(root: Path, names: Sequence[str], labels: NDArray[np.integer[Any]]) -
 
     @cache
     def files_in(folder: str) -> frozenset[str]:
-        return frozenset(os.listdir(root / folder) if (root / folder).is_dir() else ())
+        return frozenset(os.listdir(root / folder) if (root / folder).is_dir() else ())  # noqa: PTH208
 
     places = (name.rpartition("/") for name in names)
     rows = on_disk(root, names, (file in files_in(folder) for folder, _, file in places))

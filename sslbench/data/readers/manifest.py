@@ -54,7 +54,7 @@ def read_manifest(file: Path, skip_corrupt: bool) -> Dataset:
                 "Paths are absolute or start at the folder of the CSV file, and letter case counts."
             )
         path = path or row.path
-        place = os.path.normpath(os.path.join(folder, path))
+        place = os.path.normpath(os.path.join(folder, path))  # noqa: PTH118
         if (earlier := first_line.setdefault(place, row.line)) != row.line:
             raise UsageError(f"{where}: {path} is also on line {earlier}. List each image once.")
         rows[role].append(row._replace(path=path))
@@ -81,14 +81,14 @@ def _part(file: Path, rows: list[_Row]) -> Part:
 def _existing(folder: str, path: str) -> str | None:
     """The spelling under which the file exists: Windows and macOS each have their own."""
     for spelling in _spellings(path.removeprefix("./")):
-        if os.path.isfile(os.path.join(folder, spelling)):
+        if os.path.isfile(os.path.join(folder, spelling)):  # noqa: PTH113, PTH118
             return spelling
     return None
 
 
 def _spellings(path: str) -> Iterator[str]:
     yield path
-    path = os.path.expanduser(path.replace("\\", "/"))
+    path = os.path.expanduser(path.replace("\\", "/"))  # noqa: PTH111
     yield from (path, normalised(path), unicodedata.normalize("NFD", path))
 
 
