@@ -11,7 +11,7 @@ from perf import inputs
 from perf.figures import Figure
 from perf.race import OURS, Command, Race, race, require
 from perf.runner import Options
-from sslbench.data.fingerprints import SETTLED_NS
+from sslbench.data.files import SETTLED_NS
 from sslbench.evaluation.uncertainty import Resampler
 from sslbench.schema import Model, Result, Score, read_result
 

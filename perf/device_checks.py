@@ -16,7 +16,7 @@ from perf.figures import Figure
 from perf.race import relative_error, require
 from perf.runner import Options
 from sslbench.data.dataset import ArrayImages, Images
-from sslbench.data.readers.packed import read_digits
+from sslbench.data.sources import open_dataset
 from sslbench.encoders.inference import exact_float32
 from sslbench.runtime import distributed, plugins
 from sslbench.schema import read_result
@@ -143,7 +143,7 @@ def _forbidding_waits(is_on: bool) -> Iterator[None]:
 
 def benchmarks(options: Options) -> Iterator[Figure]:
     """Every benchmark on the digits, through ``evaluate``, with nothing cached."""
-    digits = read_digits().splits["train"]
+    digits = open_dataset("digits").splits["train"]
     assert isinstance(digits.images, ArrayImages)
     assert digits.labels is not None
     rows = np.flatnonzero(digits.labels < options.size(10, 2))[: options.size(None, 30)]

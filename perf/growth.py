@@ -20,7 +20,7 @@ from perf.race import OURS, race, require
 from perf.runner import Options
 from sslbench.benchmarks.knn import KNN
 from sslbench.data.dataset import Images, Split
-from sslbench.data.fingerprints import SETTLED_NS
+from sslbench.data.files import SETTLED_NS
 from sslbench.data.sources import open_dataset
 from sslbench.encoders.extraction import Extractor, Request
 from sslbench.encoders.loading import load_encoder

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 from PIL import Image
 
-from sslbench.data.dataset import Dataset, Images, Split
+from sslbench.data.dataset import UNLABELED, Dataset, Images, Split
 from sslbench.data.files import FileImages
 from sslbench.data.listing import PathList, list_files, natural_order, normalised
 from sslbench.data.readers.arrays import shards_in
@@ -145,7 +145,7 @@ def _as_evaluated(images: Images) -> list[Split]:
 
 def _from_dataset(dataset: Dataset) -> Items:
     # ImageNet's train_1pct and train_10pct repeat images of train.
-    by_name = {key: split for key, split in dataset.splits.items() if not key.startswith("train_")}
+    by_name = {k: s for k, s in dataset.splits.items() if not k.startswith(("train_", UNLABELED))}
     splits = list(by_name.values())
     names = image_names(splits)
     labels: list[Label] = []

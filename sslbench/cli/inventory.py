@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from sslbench.runtime import plugins
-from sslbench.runtime.errors import UsageError
+from sslbench.runtime.errors import RunError, UsageError
 from sslbench.runtime.files import DATA_VARIABLE, data_root
 from sslbench.runtime.log import logger, printable
 
@@ -83,7 +83,6 @@ def print_topic(topic: str) -> None:
 def print_datasets(sources: Sequence[str], download: bool, skip_corrupt: bool) -> int:
     """Check these datasets, or else all the named ones, and return the exit status."""
     from sslbench.data.catalogue import catalogue
-    from sslbench.data.overview import examine
     from sslbench.data.sources import dataset_name, dataset_names
 
     if download and not sources:
@@ -93,22 +92,39 @@ def print_datasets(sources: Sequence[str], download: bool, skip_corrupt: bool) -
         )
     if not sources or any(map(dataset_name, sources)):
         logger.info(f"Data root: {data_root()} (change it with --data-root or {DATA_VARIABLE})")
-    findings = [
-        examine(source, download=download, skip_corrupt=skip_corrupt)
-        for source in sources or dataset_names()
-    ]
+    findings = [_examine(source, download, skip_corrupt) for source in sources or dataset_names()]
     if not sources:
         table = Table("Dataset", "Status", Column("Details", overflow="fold"), box=None)
-        for found in findings:
-            is_absent = found.status == "absent"
-            detail = catalogue()[found.name].in_brief() if is_absent else printable(found.detail)
-            table.add_row(found.name, found.status, detail)
+        for name, status, detail in findings:
+            shown = catalogue()[name].in_brief() if status == "absent" else printable(detail)
+            table.add_row(name, status, shown)
         Console(markup=False, highlight=False, emoji=False).print(table)
         logger.info("'sslbench data NAME' tells how to get one, and --download fetches it.")
         return 0
-    for found in findings:
-        print(printable(f"{found.name} ({found.status}): {found.detail}"))
-    statuses = {found.status for found in findings}
+    for name, status, detail in findings:
+        print(printable(f"{name} ({status}): {detail}"))
+    statuses = {status for _, status, _ in findings}
     if "failed" in statuses:
         return 1
     return 2 if "broken" in statuses or (download and "absent" in statuses) else 0
+
+
+def _examine(source: str, download: bool, skip_corrupt: bool) -> tuple[str, str, str]:
+    """A dataset's name, status and counts. Only a fault in the user's own files is raised."""
+    from sslbench.data.sources import DatasetAbsent, dataset_name, open_dataset
+
+    try:
+        dataset = open_dataset(source, download=download, skip_corrupt=skip_corrupt)
+    except (UsageError, RunError) as error:
+        if (name := dataset_name(source)) is None:
+            raise
+        status = "broken" if isinstance(error, UsageError) else "failed"
+        return name, "absent" if isinstance(error, DatasetAbsent) else status, str(error)
+    short = {key: f" of {official:,}" for key, (_, official) in dataset.partial_splits.items()}
+    facts = [f"{key} {len(split):,}{short.get(key, '')}" for key, split in dataset.splits.items()]
+    if "train" in dataset.splits:
+        facts.append(f"{len(dataset.classes):,} classes" if dataset.classes else "no labels")
+    if dataset.skipped_images:
+        facts.append(f"{dataset.skipped_images:,} unreadable left out")
+    facts += [f"no {key} ({hint})" for key, hint in dataset.hints.items()]
+    return dataset.name, "subset" if dataset.is_subset else "ready", ", ".join(facts)

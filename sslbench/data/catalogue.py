@@ -1,10 +1,22 @@
-"""The named datasets: where each is looked for, what it should hold, and where it comes from."""
+"""The named datasets: where each is looked for, what it should hold, and how it is fetched."""
 
+import shutil
+import tarfile
+import zipfile
+import zlib
 from functools import cache
 from pathlib import Path
 
-from sslbench.runtime.files import data_root
+from filelock import FileLock
+from pydantic import Field
+
+from sslbench.runtime.downloads import download
+from sslbench.runtime.errors import RunError, UsageError
+from sslbench.runtime.files import PARTIAL_SUFFIX, data_root, make_folder
+from sslbench.runtime.log import logger
 from sslbench.runtime.settings import Settings, read_yaml
+
+_ARCHIVES = (".tar", ".tar.gz", ".tgz", ".zip")
 
 
 class Download(Settings):
@@ -23,25 +35,35 @@ class Entry(Settings):
     """One named dataset.
 
     Attributes:
+        reader: ``module:function`` under ``readers``, which takes its folder and this entry.
+        counts: the official size of each split.
+        classes: their names, where the dataset's files have none.
         folders: where it may lie under the data root. Downloads make the first.
         needs: what shows that it is there, as patterns with alternatives between ``|``.
-        counts: the official size of each split.
         remark: what to tell someone who downloads it.
         size: of the download, where that should give pause.
         by_hand: how to get a dataset that has no ``downloads``.
         extras: small files that can be fetched to complete a copy got by hand.
+        hints: how to get each split that a copy may lack.
+        recipe: the training recipe that it implies.
+        default_rank: with no data given, training takes the lowest that is present.
     """
 
     name: str
     title: str
-    folders: tuple[str, ...]
-    needs: tuple[str, ...]
+    reader: str
     counts: dict[str, int]
+    classes: tuple[str, ...] = ()
+    folders: tuple[str, ...] = ()
+    needs: tuple[str, ...] = ()
     downloads: tuple[Download, ...] = ()
     remark: str | None = None
     size: str | None = None
     by_hand: str | None = None
     extras: tuple[Download, ...] = ()
+    hints: dict[str, str] = Field(default_factory=dict)
+    recipe: str | None = None
+    default_rank: int | None = None
 
     @property
     def home(self) -> Path:
@@ -76,6 +98,13 @@ class Entry(Settings):
         size = f" ({self.size})" if self.size else ""
         return f"{'--download' if self.downloads else 'by hand'}{size}, into {self.folders[0]}/"
 
+    def find_extra(self, folder: Path, name: str) -> Path | None:
+        """An extra, gzipped or not, in the dataset's folder or in one named as its host's is."""
+        host = next(extra.url for extra in self.extras if extra.file_name == name).split("/")[-2]
+        places = (folder, folder / host, folder.parent / host)
+        files = (place / (name + suffix) for place in places for suffix in ("", ".gz"))
+        return next(filter(Path.exists, files), None)
+
     def _places(self) -> list[Path]:
         # Many people give each dataset a root of its own, named after it.
         root = data_root().absolute()
@@ -97,3 +126,59 @@ class Entry(Settings):
 def catalogue() -> dict[str, Entry]:
     entries = read_yaml(Path(__file__).with_suffix(".yaml"))
     return {name: Entry(name=name, **fields) for name, fields in entries.items()}
+
+
+def fetch(entry: Entry) -> None:
+    """Fill ``entry.home``. An archive that is already in its place is not fetched again."""
+    root = data_root()
+    make_folder(root)
+    with FileLock(root / f".{entry.name}.lock"):
+        if entry.locate():  # Another process fetched it meanwhile.
+            return
+        # Until it is moved into place, all is kept in a hidden copy of the data root.
+        staging = root / f".{entry.name}{PARTIAL_SUFFIX}"
+        archives = []
+        for wanted in entry.downloads:
+            place = Path(wanted.into or entry.folders[0], wanted.file_name)
+            file = root / place
+            if not file.exists():
+                file = download(wanted.url, staging / "downloads" / file.name, md5=wanted.md5)
+            if file.name.endswith(_ARCHIVES):
+                archives.append((file, staging / "files" / place.parent))
+            else:
+                make_folder(staging / "files" / place.parent)
+                shutil.copyfile(file, staging / "files" / place)
+        for archive, folder in archives:
+            _unpack(archive, folder)
+        _move_in(staging / "files", root)
+        shutil.rmtree(staging)
+
+
+def fetch_extras(entry: Entry, folder: Path) -> None:
+    """The dataset is of use without these, so a failure is only a warning."""
+    for extra in entry.extras:
+        if not entry.find_extra(folder, extra.file_name):
+            try:
+                download(extra.url, folder / extra.file_name, md5=extra.md5)
+            except (RunError, UsageError) as error:
+                logger.warning(str(error))
+
+
+def _unpack(archive: Path, folder: Path) -> None:
+    logger.info(f"Unpacking {archive.name}")
+    try:
+        shutil.unpack_archive(archive, folder, filter=None if archive.suffix == ".zip" else "data")
+    except tarfile.FilterError as error:
+        raise RunError(f"{archive} would write outside its folder: {error}. Remove it.") from error
+    except (shutil.ReadError, tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError) as error:
+        raise RunError(f"{archive} is damaged. Remove it, and download again.") from error
+
+
+def _move_in(source: Path, target: Path) -> None:
+    """Merge two folders. A file that the user already has is kept."""
+    if not target.exists():
+        shutil.move(source, target)
+    elif source.is_dir():
+        # Folders first: the annotation files that show a dataset as present come last.
+        for child in sorted(source.iterdir(), key=Path.is_file):
+            _move_in(child, target / child.name)

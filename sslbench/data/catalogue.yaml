@@ -1,8 +1,17 @@
 # The named datasets. The keys are the fields of catalogue.Entry, and paths start at the data root.
 # The checksums are those that torchvision records, or for iNaturalist its authors.
 
+digits:
+  title: Digits
+  reader: standard:read_digits
+  counts: {train: 1438, test: 359}
+  classes: &digits ["0", "1", "2", "3", "4", "5", "6", "7", "8", "9"]
+  recipe: tiny
+  default_rank: 2
+
 imagenet:
   title: ImageNet-1k
+  reader: imagenet:read_imagenet
   folders: [imagenet, ImageNet, imagenet1k, ILSVRC2012]
   needs: [train|ILSVRC/Data/CLS-LOC/train, val|ILSVRC/Data/CLS-LOC/val]
   counts: {train: 1281167, test: 50000, train_1pct: 12811, train_10pct: 128116}
@@ -12,9 +21,15 @@ imagenet:
   extras:
     - url: https://raw.githubusercontent.com/google-research/simclr/master/imagenet_subsets/1percent.txt
     - url: https://raw.githubusercontent.com/google-research/simclr/master/imagenet_subsets/10percent.txt
+  hints:
+    train_1pct: It needs SimCLR's list 1percent.txt in ImageNet's folder. --download fetches it.
+    train_10pct: It needs SimCLR's list 10percent.txt in ImageNet's folder. --download fetches it.
+  recipe: imagenet
+  default_rank: 1
 
 cifar10:
   title: CIFAR-10
+  reader: standard:read_cifar10
   folders: [cifar-10-batches-py]
   needs: [data_batch_1, test_batch]
   counts: {train: 50000, test: 10000}
@@ -25,6 +40,7 @@ cifar10:
 
 cifar100:
   title: CIFAR-100
+  reader: standard:read_cifar100
   folders: [cifar-100-python]
   needs: [train, test]
   counts: {train: 50000, test: 10000}
@@ -35,6 +51,7 @@ cifar100:
 
 pets:
   title: Oxford-IIIT Pets
+  reader: standard:read_pets
   folders: [oxford-iiit-pet]
   needs: [images, annotations/trainval.txt, annotations/test.txt]
   counts: {train: 3680, test: 3669}
@@ -46,6 +63,7 @@ pets:
 
 flowers102:
   title: Oxford Flowers-102
+  reader: standard:read_flowers102
   folders: [flowers-102]
   needs: [jpg, imagelabels.mat, setid.mat]
   counts: {train: 1020, test: 6149}
@@ -59,6 +77,7 @@ flowers102:
 
 aircraft:
   title: FGVC-Aircraft
+  reader: standard:read_aircraft
   folders: [fgvc-aircraft-2013b]
   needs:
     - data/images
@@ -72,6 +91,7 @@ aircraft:
 
 cars:
   title: Stanford Cars
+  reader: standard:read_cars
   folders: [stanford_cars]
   needs:
     - cars_train|train
@@ -87,6 +107,7 @@ cars:
 
 country211:
   title: Country-211
+  reader: standard:read_class_folders
   folders: [country211]
   needs: [train, test]
   counts: {train: 31650, test: 21100}
@@ -97,6 +118,7 @@ country211:
 
 food101:
   title: Food-101
+  reader: standard:read_food101
   folders: [food-101]
   needs: [images, meta/train.json, meta/test.json]
   counts: {train: 75750, test: 25250}
@@ -107,9 +129,13 @@ food101:
 
 stl10:
   title: STL-10
+  reader: standard:read_stl10
   folders: [stl10_binary]
   needs: [train_X.bin, train_y.bin, test_X.bin, test_y.bin]
-  counts: {train: 5000, test: 8000}
+  counts: {train: 5000, test: 8000, unlabeled: 100000}
+  classes: [airplane, bird, car, cat, deer, dog, horse, monkey, ship, truck]
+  hints:
+    unlabeled: It needs unlabeled_X.bin, from STL-10's archive, beside train_X.bin.
   downloads:
     - url: http://ai.stanford.edu/~acoates/stl10/stl10_binary.tar.gz
       md5: 91f7769df0f17e558f3565bffb0c7dfb
@@ -117,6 +143,7 @@ stl10:
 
 gtsrb:
   title: GTSRB
+  reader: standard:read_gtsrb
   folders: [gtsrb]
   needs: [GTSRB/Training, GTSRB/Final_Test/Images, GT-final_test.csv]
   counts: {train: 26640, test: 12630}
@@ -130,9 +157,12 @@ gtsrb:
 
 voc07:
   title: PASCAL VOC 2007
+  reader: standard:read_voc07
   folders: [VOCdevkit/VOC2007, VOC2007]
   needs: [JPEGImages, ImageSets/Main/aeroplane_trainval.txt, ImageSets/Main/aeroplane_test.txt]
   counts: {train: 5011, test: 4952}
+  classes: [aeroplane, bicycle, bird, boat, bottle, bus, car, cat, chair, cow, diningtable, dog,
+            horse, motorbike, person, pottedplant, sheep, sofa, train, tvmonitor]
   downloads:
     - url: https://thor.robots.ox.ac.uk/pascal/VOC/voc2007/VOCtrainval_06-Nov-2007.tar
       md5: c52e279531787c972589f7e41ab4ae64
@@ -143,6 +173,7 @@ voc07:
 
 inat2018:
   title: iNaturalist 2018
+  reader: standard:read_inat2018
   folders: [inat2018, .]
   needs: [train_val2018, train2018.json, val2018.json]
   counts: {train: 437513, test: 24426}
@@ -157,6 +188,7 @@ inat2018:
 
 roxford5k:
   title: Revisited Oxford
+  reader: instances:read_revisited
   folders: [roxford5k]
   needs: [jpg, gnd_roxford5k.pkl]
   counts: {database: 4993, query: 70}
@@ -170,6 +202,7 @@ roxford5k:
 
 rparis6k:
   title: Revisited Paris
+  reader: instances:read_revisited
   folders: [rparis6k]
   needs: [jpg, gnd_rparis6k.pkl]
   counts: {database: 6322, query: 70}
@@ -183,6 +216,7 @@ rparis6k:
 
 copydays:
   title: INRIA Copydays
+  reader: instances:read_copydays
   folders: [copydays]
   needs: ["original|????00.jpg|*/????00.jpg", "strong|????01.jpg|*/????01.jpg"]
   counts: {original: 157, strong: 229}
@@ -194,6 +228,7 @@ copydays:
 
 mnist:
   title: MNIST
+  reader: standard:read_mnist
   folders: [MNIST/raw]
   needs: &idx
     - train-images-idx3-ubyte*
@@ -201,6 +236,7 @@ mnist:
     - t10k-images-idx3-ubyte*
     - t10k-labels-idx1-ubyte*
   counts: {train: 60000, test: 10000}
+  classes: *digits
   downloads:
     - url: https://ossci-datasets.s3.amazonaws.com/mnist/train-images-idx3-ubyte.gz
       md5: f68b3c2dcbeaaa9fbdd348bbdeb94873
@@ -213,9 +249,11 @@ mnist:
 
 fashion_mnist:
   title: Fashion-MNIST
+  reader: standard:read_mnist
   folders: [FashionMNIST/raw, fashion-mnist]
   needs: *idx
   counts: {train: 60000, test: 10000}
+  classes: [T-shirt/top, Trouser, Pullover, Dress, Coat, Sandal, Shirt, Sneaker, Bag, Ankle boot]
   downloads:
     - url: http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/train-images-idx3-ubyte.gz
       md5: 8d4fb7e6c68d591d4c3dfef9ec88bf0d
@@ -228,9 +266,11 @@ fashion_mnist:
 
 usps:
   title: USPS
+  reader: standard:read_usps
   folders: [usps, .]
   needs: [usps.bz2, usps.t.bz2]
   counts: {train: 7291, test: 2007}
+  classes: *digits
   downloads:
     - url: https://www.csie.ntu.edu.tw/~cjlin/libsvmtools/datasets/multiclass/usps.bz2
       md5: ec16c51db3855ca6c91edd34d0e9b197

@@ -3,16 +3,21 @@
 import hashlib
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+UNLABELED = "unlabeled"
+"""The split that only pretraining reads."""
+
 _SAMPLED_FILES = 1000
+
+Pixels = NDArray[np.uint8]
 
 
 class Images(ABC):
@@ -72,8 +77,51 @@ class ArrayImages(Images):
         return digest.hexdigest()
 
     def hashes(self) -> NDArray[np.uint8]:
-        digests = b"".join(hashlib.sha256(image.tobytes()).digest() for image in self.pixels)
-        return np.frombuffer(digests, np.uint8).reshape(-1, 32)
+        return _hash_each(self.pixels)
+
+
+class LazyImages(Images):
+    """The images that a picklable function gives for ``rows``, each as uint8 (H, W, 3)."""
+
+    def __init__(self, read: Callable[[int], Pixels], rows: NDArray[np.int64]) -> None:
+        self.read = read
+        self.rows = rows
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def load(self, index: int) -> Image.Image:
+        return Image.fromarray(self.read(int(self.rows[index])))
+
+    def name(self, index: int) -> str:
+        return str(self.rows[index])
+
+    def select(self, indices: NDArray[np.int64]) -> "LazyImages":
+        return type(self)(self.read, self.rows[indices])
+
+    def digest(self) -> str:
+        return hashlib.sha256(self.hashes().tobytes()).hexdigest()
+
+    def hashes(self) -> NDArray[np.uint8]:
+        return _hash_each(map(self.read, self.rows.tolist()))
+
+
+def pixel_hash(pixels: Pixels) -> bytes:
+    return hashlib.sha256(repr(pixels.shape).encode() + pixels.tobytes()).digest()
+
+
+def _hash_each(images: Iterable[Pixels]) -> NDArray[np.uint8]:
+    return np.frombuffer(b"".join(map(pixel_hash, images)), np.uint8).reshape(-1, 32)
+
+
+def concatenate(parts: Sequence[Images]) -> LazyImages:
+    """The images laid end to end. None is read."""
+    return LazyImages(partial(_read_across, parts), np.arange(sum(map(len, parts))))
+
+
+def _read_across(parts: Sequence[Images], row: int) -> Pixels:
+    first, *rest = parts
+    return np.asarray(first.load(row)) if row < len(first) else _read_across(rest, row - len(first))
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,7 +166,7 @@ class Split:
 
     @cached_property
     def sampled_digest(self) -> str:
-        """A quick hash of the images: arrays whole; of files, every name and some contents."""
+        """A quick hash of the images: arrays whole; of others, every name and some contents."""
         images = self.images
         if isinstance(images, ArrayImages):
             return images.digest()
@@ -133,14 +181,16 @@ class Dataset:
     """A named collection of splits.
 
     Attributes:
-        splits: ``train`` and ``test`` with labels, or ``train`` alone without. ImageNet adds
-            ``train_1pct`` and ``train_10pct``. Oxford and Paris have ``database`` and ``query``,
-            Copydays ``original`` and ``strong``.
+        splits: ``train`` and ``test`` with labels, or ``train`` alone without, and perhaps
+            ``unlabeled``. A named dataset has those that ``catalogue.yaml`` counts.
         classes: the name of each label; empty without labels.
         is_named: read as one of the known datasets, not as a user's files of the same name.
         partial_splits: of a named dataset, the size and the official size of each that differs.
         skipped_images: corrupt images left out at the user's request.
         relevance: (queries, database) of 0 negative, 1 easy, 2 hard and 3 junk.
+        location: what opens it again: its name, or the resolved path. None for an object.
+        recipe: the training recipe that a named dataset implies.
+        hints: for each split that this copy lacks, a sentence on how to get it.
     """
 
     name: str
@@ -150,7 +200,17 @@ class Dataset:
     partial_splits: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     skipped_images: int = 0
     relevance: NDArray[np.int8] | None = None
+    location: str | None = None
+    recipe: str | None = None
+    hints: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def is_subset(self) -> bool:
         return bool(self.partial_splits)
+
+    @cached_property
+    def pretraining(self) -> Split:
+        """What self-supervised training sees: ``train``, and after it any ``unlabeled``."""
+        if UNLABELED not in self.splits:
+            return self.splits["train"]
+        return Split(concatenate([self.splits[key].images for key in ("train", UNLABELED)]))

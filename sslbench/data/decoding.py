@@ -44,7 +44,7 @@ class Decoding(Enum):
 
 
 class UnreadableImage(UsageError):
-    """A file that gives no image."""
+    """A file or an item that gives no image."""
 
     def __init__(self, message: str) -> None:
         # DataLoader raises a worker's error anew, with the worker's traceback before the message.
@@ -105,13 +105,16 @@ def _decode(file: io.BufferedReader | io.BytesIO, decoding: Decoding) -> Image.I
     if stored.width * stored.height > MAX_PIXELS:
         raise Image.DecompressionBombError
     stored.load()
-    image = _eight_bits(stored) if stored.mode.startswith(("I", "F")) else stored
-    if decoding is Decoding.AS_VIEWED:
-        if image.has_transparency_data:
-            white = Image.new("RGBA", image.size, "white")
-            image = Image.alpha_composite(white, image.convert("RGBA"))
-        if (turn := _upright_turn(stored)) is not None:
-            image = image.transpose(turn)
+    as_viewed = decoding is Decoding.AS_VIEWED
+    image = to_rgb(stored, over_white=as_viewed)
+    turn = _upright_turn(stored) if as_viewed else None
+    return image if turn is None else image.transpose(turn)
+
+
+def to_rgb(image: Image.Image, *, over_white: bool) -> Image.Image:
+    image = _eight_bits(image) if image.mode.startswith(("I", "F")) else image
+    if over_white and image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
 
 

@@ -1,22 +1,37 @@
-"""Images that stay in their files until they are asked for."""
+"""Images that stay in their files until they are asked for, and the cache of their hashes."""
 
 import hashlib
+import os
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 import PIL
+from filelock import FileLock
 from numpy.typing import NDArray
 from PIL import Image
 
 from sslbench.data.dataset import Images
 from sslbench.data.decoding import Decoding, UnreadableImage, decode, unreadable
-from sslbench.data.fingerprints import cached_per_file
 from sslbench.data.listing import PathList, normalised
 from sslbench.runtime.errors import UsageError, some_of
-from sslbench.runtime.log import logger
+from sslbench.runtime.files import atomic_path, cache_root, make_folder
+from sslbench.runtime.log import logger, progress
 
-_MOST_NAMED = 5
+# File systems keep time in steps of up to 2 s. A younger file could change again unnoticed.
+SETTLED_NS = 2_000_000_000
+
+# Swapping two folders or links changes none of their files' times. The inode tells them apart.
+_STAMP = np.dtype([(field, "<i8") for field in ("path", "inode", "size", "modified", "changed")])
+_FILES_PER_TASK = 64
+_SECONDS_BETWEEN_SAVES = 60
+
+Table = tuple[NDArray[np.void], NDArray[np.uint8]]
+"""(N,) stamps and the (N, width) facts that go with them."""
 
 
 class FileImages(Images):
@@ -55,31 +70,25 @@ class FileImages(Images):
 
     def hashes(self) -> NDArray[np.uint8]:
         if self._hashes is None:
-            self._hashes = cached_per_file(
+            self._hashes = _cached_per_file(
                 "sha256", self.paths, _hash_file, 32, "Fingerprinting images"
             )
         return self._hashes
 
-    def readable(self) -> NDArray[np.int64]:
+    def readable(self, *, required: bool = True) -> NDArray[np.int64]:
         """The indices of the images that decode. The others are named in a warning."""
         topic = f"decodes {self.decoding.value} {PIL.__version__}"
-        decodes = cached_per_file(topic, self.paths, self._decodes, 1, "Checking images")[:, 0] == 1
+        known = _cached_per_file(topic, self.paths, self._decodes, 1, "Checking images")
         # A failure is never taken from memory: it may have been the disk's or the network's.
-        decodes[~decodes] = [
-            self._decodes(p) == b"\1" for p in self.paths[np.flatnonzero(~decodes)]
-        ]
-        corrupt = np.flatnonzero(~decodes)
-        if not decodes.any():
+        failed = np.flatnonzero(known == 0).tolist()
+        corrupt = [row for row in failed if self._decodes(self.paths[row]) == b"\0"]
+        if required and len(corrupt) == len(self):
             raise UsageError(
                 f"None of the {len(self):,} images can be read, {self.paths[0]} for one. "
                 "Check the files."
             )
-        if len(corrupt):
-            names = some_of(map(self.name, corrupt.tolist()), _MOST_NAMED)
-            logger.warning(
-                f"Skipped {len(corrupt):,} of {len(self):,} images as unreadable: {names}"
-            )
-        return np.flatnonzero(decodes)
+        warn_of_skipped([self.name(row) for row in corrupt], len(self))
+        return np.delete(np.arange(len(self)), corrupt)
 
     def _decodes(self, path: Path) -> bytes:
         try:
@@ -87,6 +96,13 @@ class FileImages(Images):
         except UnreadableImage:
             return b"\0"
         return b"\1"
+
+
+def warn_of_skipped(names: list[str], total: int) -> None:
+    if names:
+        logger.warning(
+            f"Skipped {len(names):,} of {total:,} images as unreadable: {some_of(names, 5)}"
+        )
 
 
 def _hash_file(path: Path) -> bytes:
@@ -101,3 +117,84 @@ def _hash_file(path: Path) -> bytes:
     except OSError as error:
         raise unreadable(path, str(error.strerror)) from error
     return digest.digest()
+
+
+def _cached_per_file(
+    topic: str, paths: PathList, find: Callable[[Path], bytes], width: int, activity: str
+) -> NDArray[np.uint8]:
+    """``find(path)`` for each file, as (N, width). Only new and changed files are read.
+
+    The files of one root share a table sorted by a hash of the path, so that a million look-ups
+    are one vectorised search. A table that is damaged or cannot be written only costs time.
+    """
+    root = hashlib.sha256(os.fsencode(f"{topic} {_STAMP.names} {paths.root}")).hexdigest()[:32]
+    store = cache_root() / "fingerprints" / f"{root}.npz"
+    settled_before = time.time_ns() - SETTLED_NS
+    stamps = np.fromiter(_stamps(paths), _STAMP, len(paths))
+    facts, is_known = _look_up(_read(store, width), stamps)
+    missing = np.flatnonzero(~is_known)
+    if not len(missing):
+        return facts
+
+    def find_all(rows: NDArray[np.int64]) -> NDArray[np.int64]:
+        found = b"".join(map(find, paths[rows]))
+        facts[rows] = np.frombuffer(found, np.uint8).reshape(-1, width)
+        return rows
+
+    def save() -> None:
+        keep = is_known & (stamps["size"] >= 0) & (stamps["changed"] < settled_before)
+        if keep.any():
+            _add(store, (stamps[keep], facts[keep]))
+
+    tasks = np.split(missing, range(_FILES_PER_TASK, len(missing), _FILES_PER_TASK))
+    pool, saved_at = ThreadPoolExecutor(), time.monotonic()
+    try:
+        with progress() as bar:
+            task = bar.add_task(activity, total=len(missing))
+            for rows in pool.map(find_all, tasks):
+                is_known[rows] = True
+                bar.advance(task, len(rows))
+                if time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
+                    save()
+                    saved_at = time.monotonic()
+    finally:
+        pool.shutdown(cancel_futures=True)
+        save()
+    return facts
+
+
+def _stamps(paths: PathList) -> Iterator[tuple[int, ...]]:
+    for path in paths.encoded():
+        key = int.from_bytes(hashlib.blake2s(path, digest_size=8).digest(), signed=True)
+        try:
+            status = os.stat(path)  # noqa: PTH116
+        except OSError:
+            yield key, 0, -1, 0, 0  # Never remembered; reading the file will tell what is wrong.
+        else:
+            yield key, status.st_ino % 2**63, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _look_up(table: Table, stamps: NDArray[np.void]) -> tuple[NDArray[np.uint8], NDArray[np.bool_]]:
+    known, facts = table
+    if not len(known):
+        return np.zeros((len(stamps), facts.shape[1]), np.uint8), np.zeros(len(stamps), bool)
+    rows = np.searchsorted(known["path"], stamps["path"]).clip(max=len(known) - 1)
+    return facts[rows], known[rows] == stamps
+
+
+def _read(store: Path, width: int) -> Table:
+    # The archive's checksums catch damage, which NumPy reports with errors of many types.
+    with suppress(Exception), store.open("rb") as file, np.load(file) as arrays:
+        return arrays["stamps"], arrays["facts"]
+    return np.empty(0, _STAMP), np.empty((0, width), np.uint8)
+
+
+def _add(store: Path, table: Table) -> None:
+    with suppress(OSError, UsageError):
+        make_folder(store.parent)
+        with FileLock(store.with_suffix(".lock")):
+            old = _read(store, table[1].shape[1])
+            stamps, facts = np.concatenate([table[0], old[0]]), np.concatenate([table[1], old[1]])
+            _, newest = np.unique(stamps["path"], return_index=True)
+            with atomic_path(store) as scratch, scratch.open("wb") as file:
+                np.savez(file, stamps=stamps[newest], facts=facts[newest])

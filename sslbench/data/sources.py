@@ -1,26 +1,37 @@
-"""From what a user gives as ``--data`` to a Dataset.
+"""From what a user gives as ``data`` to a Dataset.
 
 A bare name such as ``cifar10`` is always the named dataset, whatever the working folder holds.
 ``./cifar10``, or any ``Path``, is the user's own files.
 """
 
 import os
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any, TypeAlias
 
-from sslbench.data.catalogue import Entry, catalogue
-from sslbench.data.dataset import Dataset
-from sslbench.data.fetching import fetch
+import numpy as np
+
+from sslbench.data.catalogue import Entry, catalogue, fetch, fetch_extras
+from sslbench.data.dataset import UNLABELED, Dataset
+from sslbench.data.files import FileImages
 from sslbench.data.listing import list_files, normalised
-from sslbench.data.named import fetch_extras, read_named
-from sslbench.data.readers import arrays, manifest
+from sslbench.data.readers import arrays, manifest, objects
 from sslbench.data.readers.folders import read_folder
-from sslbench.data.readers.packed import read_digits
+from sslbench.data.splitting import ROLES, Part, assemble
 from sslbench.runtime.errors import UsageError
 from sslbench.runtime.files import absolute, data_root
 from sslbench.runtime.log import logger
 
-EMBEDDED = "digits"
+Data: TypeAlias = str | Path | objects.Indexable | Mapping[str, str | Path | objects.Indexable]
+"""A dataset's name, a path, an object that holds images, or split names with a path or object."""
+
+EMBEDDED = next(name for name, entry in catalogue().items() if not entry.needs)
+"""The named dataset that needs no files."""
+
+_SPLITS = ROLES | dict.fromkeys(("unlabeled", "unlabelled"), UNLABELED)
 
 
 class DatasetAbsent(UsageError):
@@ -28,43 +39,56 @@ class DatasetAbsent(UsageError):
 
 
 def dataset_names() -> list[str]:
-    return [EMBEDDED, *catalogue()]
+    return list(catalogue())
 
 
-def dataset_name(source: str | Path) -> str | None:
+def dataset_name(source: Data) -> str | None:
     """The named dataset that ``source`` means. ``CIFAR-10`` will do, unless it is a path."""
-    if not isinstance(source, str):
+    if not isinstance(source, str) or (source not in catalogue() and os.path.lexists(source)):
         return None
-    if source in dataset_names():
-        return source
-    if os.path.lexists(source):
-        return None
-    return next((name for name in dataset_names() if _loosely(name) == _loosely(source)), None)
+    return next((name for name in catalogue() if _loosely(name) == _loosely(source)), None)
+
+
+def _loosely(name: str) -> str:
+    return name.lower().replace("-", "").replace("_", "")
 
 
 def is_present(name: str) -> bool:
     """Whether a named dataset is under the data root. No file is read."""
-    return name == EMBEDDED or (name in catalogue() and catalogue()[name].locate() is not None)
+    return name in catalogue() and catalogue()[name].locate() is not None
+
+
+def default_training_data() -> str:
+    """The named dataset that training takes when it is given none."""
+    ranks = {name: entry.default_rank for name, entry in catalogue().items() if entry.default_rank}
+    return min(filter(is_present, ranks), key=ranks.__getitem__)
+
+
+def several(data: Data | Iterable[Data] | None) -> list[Data]:
+    """The datasets in an argument that takes any number. A list of images or of pairs is one."""
+    given: Any = data
+    if isinstance(given, list | tuple) or objects.is_plain_iterable(given):
+        given = list(given)
+        return [given] if given and objects.is_item(given[0]) else given
+    return [] if given is None else [given]
 
 
 def open_dataset(
-    source: str | Path, *, download: bool = False, skip_corrupt: bool = False
+    source: Data, *, download: bool = False, skip_corrupt: bool = False, every_image: bool = False
 ) -> Dataset:
-    """Open a named dataset, a folder of images, a CSV file, or array files.
+    """Open a named dataset, a folder of images, a CSV file, array files or an object.
 
-    No image file is hashed or decoded yet, unless ``skip_corrupt`` asks to find the bad ones.
+    No image file is hashed or decoded yet, unless ``skip_corrupt`` asks to find the bad ones. An
+    object is read whole. With ``every_image``, the user's data keeps the splits that no benchmark
+    would score, and need not be fit for scoring.
     """
-    name = dataset_name(source)
-    if name is None:
-        return _open_path(source, skip_corrupt)
-    if name == EMBEDDED:
-        dataset = read_digits()
-    else:
-        dataset = _open_named(catalogue()[name], download, skip_corrupt)
-    namesake = Path(name)
-    if namesake.exists() and data_root().resolve() != Path.cwd():
-        logger.info(f"'{name}' is the named dataset. For the files in this folder, write ./{name}")
-    return dataset
+    if name := dataset_name(source):
+        return _open_named(catalogue()[name], download, skip_corrupt)
+    read = _read_splits if isinstance(source, Mapping) else _read
+    name, parts = read(source, skip_corrupt, every_image)
+    dataset = assemble(name, parts, skip_corrupt=skip_corrupt, every_image=every_image)
+    is_path = isinstance(source, str | Path)
+    return replace(dataset, location=str(absolute(str(source)).resolve()) if is_path else None)
 
 
 def _open_named(entry: Entry, download: bool, skip_corrupt: bool) -> Dataset:
@@ -72,9 +96,10 @@ def _open_named(entry: Entry, download: bool, skip_corrupt: bool) -> Dataset:
         fetch(entry)
         if entry.remark:
             logger.info(f"{entry.title}: {entry.remark}")
+    name = entry.name
     if (folder := entry.locate()) is None:
         message = f"{entry.why_absent()} {entry.how_to_get()}"
-        for own in (f"./{entry.name}", str(data_root() / entry.name)):
+        for own in (f"./{name}", str(data_root() / name)):
             if Path(own).exists():
                 raise DatasetAbsent(f"{message} To read {own} as your own files, give that path.")
         raise DatasetAbsent(message)
@@ -87,20 +112,77 @@ def _open_named(entry: Entry, download: bool, skip_corrupt: bool) -> Dataset:
             for key, (size, official) in dataset.partial_splits.items()
         )
         logger.warning(f"This copy of {entry.title} is marked as a subset: {counts}.")
-    return dataset
+    if Path(name).exists() and data_root().resolve() != Path.cwd():
+        logger.info(f"'{name}' is the named dataset. For the files in this folder, write ./{name}")
+    hints = {key: hint for key, hint in entry.hints.items() if key not in dataset.splits}
+    return replace(dataset, location=name, recipe=entry.recipe, hints=hints)
 
 
-def _open_path(source: str | Path, skip_corrupt: bool) -> Dataset:
-    path = absolute(source)
+def read_named(entry: Entry, folder: Path, skip_corrupt: bool) -> Dataset:
+    dataset: Dataset = resolve_name(f"sslbench.data.readers.{entry.reader}")(folder, entry)
+    splits, kept, skipped = dict(dataset.splits), {}, 0
+    for key, split in dataset.splits.items():
+        if skip_corrupt and isinstance(split.images, FileImages):
+            kept[key] = split.images.readable()
+            splits[key] = split.select(kept[key])
+            skipped += 0 if is_share_of_train(key) else len(split) - len(splits[key])
+    if kept and dataset.relevance is not None:
+        relevance = dataset.relevance[np.ix_(kept["query"], kept["database"])]
+        dataset = replace(dataset, relevance=relevance)
+    sizes = {key: (len(split), entry.counts[key]) for key, split in splits.items()}
+    partial = {key: pair for key, pair in sizes.items() if pair[0] != pair[1]}
+    return replace(
+        dataset, splits=splits, is_named=True, partial_splits=partial, skipped_images=skipped
+    )
+
+
+def is_share_of_train(split: str) -> bool:
+    """Whether a named dataset's split repeats images of ``train``, as ``train_1pct`` does."""
+    return split.startswith("train_")
+
+
+def _read_splits(source: Any, skip_corrupt: bool, every_image: bool) -> tuple[str, dict[str, Part]]:
+    """A mapping of split names to paths or objects. It takes the name of its training data."""
+    members = {_SPLITS.get(str(key).lower(), ""): member for key, member in source.items()}
+    if not members or "" in members or len(members) < len(source):
+        raise UsageError(
+            f"The mapping of splits has the keys {list(map(str, source))}. Give train, and at "
+            "most one each of val, test and unlabeled."
+        )
+    names: list[str] = []
+    parts: dict[str, Part] = {}
+    for split in sorted(members, key=lambda split: split != "train"):
+        member = members[split]
+        has_splits = dataset_name(member) or isinstance(member, Mapping)
+        name, found = ("", {}) if has_splits else _read(member, skip_corrupt, every_image)
+        if has_splits or len(found.keys() - {UNLABELED}) > 1:
+            raise UsageError(
+                f"What is given as the {split} split has splits of its own. Give it as the whole "
+                "dataset, or give one of its splits."
+            )
+        names.append(name)
+        for key, part in found.items():  # Two, where only some of an object's images have labels.
+            key = split if key != UNLABELED else key if split == "train" else f"partial {split}"
+            if key in parts:
+                raise UsageError(f"Move the training images that have no label into {key}.")
+            parts[key] = replace(part, labels=None) if key == UNLABELED else part
+    return names[0], parts
+
+
+def _read(source: Any, skip_corrupt: bool, every_image: bool) -> tuple[str, dict[str, Part]]:
+    """The name and the parts of a path or an object."""
+    if not isinstance(source, str | os.PathLike):
+        return objects.read_object(source, skip_corrupt)
+    path = absolute(os.fspath(source))
     if source == "" or not os.path.exists(path):  # noqa: PTH110
         nearest = get_close_matches(str(source).lower(), dataset_names(), n=1)
         hint = f"Did you mean '{nearest[0]}'?" if nearest else "'sslbench data' lists the names."
         raise UsageError(f"'{source}' is no file, folder or dataset name. Check the path. {hint}")
     if not path.is_dir():
         if path.suffix.lower() in arrays.SUFFIXES:
-            return arrays.read_arrays(normalised(path.stem), [path])
+            return normalised(path.stem), arrays.read_arrays([path])
         if path.suffix.lower() in manifest.SUFFIXES:
-            return manifest.read_manifest(path, skip_corrupt)
+            return normalised(path.stem), manifest.read_manifest(path, skip_corrupt)
         raise UsageError(
             f"{source} is no dataset. Give a folder of images, a .csv file or an .npz file; "
             "unpack an archive, and save a spreadsheet as CSV."
@@ -113,12 +195,8 @@ def _open_path(source: str | Path, skip_corrupt: bool) -> Dataset:
             )
     listing = list_files(path)
     if shards := arrays.shards_in(listing):
-        return arrays.read_arrays(normalised(path.name), [path / name for name in shards])
+        return normalised(path.name), arrays.read_arrays([path / name for name in shards])
     if not listing.images:
         example = f", only files such as {listing.others[0]}" if listing.others else ""
         raise UsageError(f"There are no images in {source}{example}. Check the path.")
-    return read_folder(path, listing, skip_corrupt)
-
-
-def _loosely(name: str) -> str:
-    return name.lower().replace("-", "").replace("_", "")
+    return normalised(path.name), read_folder(path, listing)

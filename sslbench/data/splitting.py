@@ -1,99 +1,126 @@
 """From a user's images, class names and split names to a Dataset."""
 
 import hashlib
+import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sslbench.data.dataset import Dataset, Images, Split
+from sslbench.data.dataset import UNLABELED, Dataset, Images, Split
 from sslbench.data.files import FileImages
 from sslbench.runtime.errors import UsageError, some_of
 from sslbench.runtime.log import logger
 
 TEST_SHARE = 0.2
 
-Role = Literal["train", "val", "test"]
-ROLES: Mapping[str, Role] = {
-    "train": "train",
-    "training": "train",
-    "val": "val",
-    "valid": "val",
-    "validation": "val",
-    "test": "test",
-    "testing": "test",
+ROLES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
 }
 
 
 @dataclass(frozen=True)
 class Part:
-    """Images with the name of each one's class, if they have any."""
+    """What a reader finds of one split: images, and the name of each one's class if they have any.
+
+    Attributes:
+        classes: the order that arrays and objects declare, which may be empty. None for files.
+        skipped: how many corrupt images have been left out.
+    """
 
     images: Images
     labels: Sequence[str] | None = None
+    classes: Sequence[str] | None = None
+    skipped: int = 0
 
-    def select(self, indices: NDArray[np.int64]) -> "Part":
-        labels = self.labels and [self.labels[index] for index in indices.tolist()]
-        return Part(self.images.select(indices), labels)
+    def readable(self, required: bool) -> "Part":
+        if not isinstance(self.images, FileImages):
+            return self
+        rows = self.images.readable(required=required)
+        labels = self.labels and [self.labels[row] for row in rows.tolist()]
+        return Part(self.images.select(rows), labels, skipped=len(self.images) - len(rows))
 
 
 def assemble(
-    name: str,
-    parts: Mapping[Role, Part],
-    *,
-    skip_corrupt: bool = False,
-    class_order: Sequence[str] | None = None,
+    name: str, parts: Mapping[str, Part], *, skip_corrupt: bool = False, every_image: bool = False
 ) -> Dataset:
     """Match classes by name, and hold out test images if the user set none aside.
 
-    Args:
-        class_order: every class that occurs, if they are not to be sorted by name.
+    With ``every_image``, the parts that no benchmark would score follow as further splits.
     """
-    used = _used_parts(name, parts)
-    listed = sum(len(part.images) for part in used)
+    used = _by_split(name, parts, every_image)
     if skip_corrupt:
-        used = [
-            part.select(part.images.readable()) if isinstance(part.images, FileImages) else part
-            for part in used
-        ]
-    skipped = listed - sum(len(part.images) for part in used)
-    if used[0].labels is None:
-        return Dataset(name, {"train": Split(used[0].images)}, skipped_images=skipped)
-
-    present = set(used[0].labels)
-    classes = [label for label in class_order or sorted(present) if label in present]
+        used = {key: p.readable(key == "train" or not every_image) for key, p in used.items()}
+    skipped = sum(part.skipped for part in used.values())
+    trained = set(used["train"].labels or ())
+    untrained = {label for part in used.values() for label in part.labels or ()} - trained
+    if untrained and not every_image:
+        names = some_of((f"'{label}'" for label in sorted(untrained)), 5)
+        raise UsageError(
+            f"{name} has test images but no training images of {names}. "
+            "Check the spelling, add training images, or remove the class."
+        )
+    classes = [label for label in _class_order(parts.values()) if label in trained]
+    classes += sorted(untrained)
     _warn_of_lookalikes(name, classes)
-    train, *held_out = (numbered(name, part, classes) for part in used)
-    if held_out:
-        splits = {"train": train, "test": held_out[0]}
-    else:
-        splits = stratified_split(train)
-        if "test" not in splits:
+    splits = {key: _numbered(part, classes) for key, part in used.items() if len(part.images)}
+    if trained and "test" not in splits:
+        if len(trained) == len(splits["train"]) and not every_image:
             logger.info(
                 f"{name} has one image in each class, so none can be tested. Labels are unused."
             )
-            return Dataset(name, {"train": Split(train.images)}, skipped_images=skipped)
-        logger.info(
-            f"{name} has no labelled test split, so {len(splits['test']):,} of its "
-            f"{len(train):,} images are held out, the same ones every time."
-        )
+            splits["train"], classes = Split(splits["train"].images), []
+        else:
+            splits |= stratified_split(splits["train"])
+        if classes and not every_image:
+            logger.info(
+                f"{name} has no labelled test split, so {len(splits['test']):,} of its "
+                f"{len(used['train'].images):,} images are held out, the same ones every time."
+            )
     return Dataset(name, splits, tuple(classes), skipped_images=skipped)
 
 
-def numbered(dataset: str, part: Part, classes: Sequence[str]) -> Split:
-    """The split whose labels index ``classes``, which are those of the training images."""
-    assert part.labels is not None
+def _by_split(name: str, parts: Mapping[str, Part], every_image: bool) -> dict[str, Part]:
+    """The part to train on, the part to test on if there is one, and any others that are wanted."""
+    rest = dict(parts)
+    if "train" not in rest and {"val", "test"} <= rest.keys() and not every_image:
+        raise UsageError(f"{name} has val and test splits but no train split. Add one.")
+    first = next(key for key in ("train", "val", "test", *rest) if key in rest)
+    used = {"train": rest.pop(first)}
+    if scored := next((key for key in ("test", "val") if key in rest and rest[key].labels), None):
+        used["test"] = rest.pop(scored)
+        if not (used["train"].labels or every_image):
+            raise UsageError(
+                f"{name} has classes in its {scored} split but none in train. "
+                "Label the training images too."
+            )
+    for key, part in rest.items():
+        if every_image or key == UNLABELED:
+            used["unlabeled_test" if key == "test" else key] = part
+        else:
+            reason = "test is scored" if part.labels else "it has no labels"
+            logger.info(f"The {key} split of {name} is not used, as {reason}.")
+    return used
+
+
+def _class_order(parts: Collection[Part]) -> list[str]:
+    """As declared, and then by name. The labels of arrays go by value if all are numbers."""
+    found = sorted({label for part in parts for label in part.labels or ()})
+    are_arrays = any(part.classes is not None for part in parts)
+    if are_arrays and all(re.fullmatch(r"-?\d+", label) for label in found):
+        found.sort(key=int)
+    return list(dict.fromkeys([label for part in parts for label in part.classes or ()] + found))
+
+
+def _numbered(part: Part, classes: Sequence[str]) -> Split:
     index = {label: number for number, label in enumerate(classes)}
-    if unknown := sorted(set(part.labels) - set(classes)):
-        names = some_of((f"'{label}'" for label in unknown), 5)
-        raise UsageError(
-            f"{dataset} has test images but no training images of {names}. "
-            "Check the spelling, add training images, or remove the class."
-        )
-    return Split(part.images, np.array([index[label] for label in part.labels], np.int64))
+    labels = np.array([index[label] for label in part.labels], np.int64) if part.labels else None
+    return Split(part.images, labels)
 
 
 def stratified_split(whole: Split) -> dict[str, Split]:
@@ -137,23 +164,3 @@ def _gist(label: str) -> str | float:
         return float(label)
     except ValueError:
         return " ".join(unicodedata.normalize("NFKC", label).casefold().split())
-
-
-def _used_parts(name: str, parts: Mapping[Role, Part]) -> list[Part]:
-    """The training part, then the part to test on if there is one."""
-    if "train" not in parts:
-        if len(parts) > 1:
-            raise UsageError(f"{name} has val and test splits but no train split. Add one.")
-        return list(parts.values())
-    candidates: tuple[Role, ...] = ("test", "val")
-    scored = [role for role in candidates if role in parts and parts[role].labels is not None]
-    if scored and parts["train"].labels is None:
-        raise UsageError(
-            f"{name} has classes in its {scored[0]} split but none in train. "
-            "Label the training images too."
-        )
-    for role in candidates:
-        if role in parts and role not in scored[:1]:
-            reason = "test is scored" if role in scored else "it has no labels"
-            logger.info(f"The {role} split of {name} is not used, as {reason}.")
-    return [parts["train"], *(parts[role] for role in scored[:1])]

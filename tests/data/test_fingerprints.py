@@ -12,7 +12,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sslbench.data import files as images
-from sslbench.data import fingerprints as memo
 from sslbench.data.listing import PathList
 from sslbench.data.sources import open_dataset
 from sslbench.runtime.errors import UsageError
@@ -27,7 +26,7 @@ def folder(paint, tmp_path):
 @pytest.fixture
 def hashed(monkeypatch):
     """The names of the files that were read. Files count as settled at once."""
-    monkeypatch.setattr(memo, "SETTLED_NS", 0)
+    monkeypatch.setattr(images, "SETTLED_NS", 0)
     names, hash_file = [], images._hash_file
     monkeypatch.setattr(images, "_hash_file", lambda p: names.append(p.name) or hash_file(p))
     return names
@@ -57,7 +56,7 @@ def test_an_edit_that_keeps_size_and_modification_time_is_seen(folder, hashed):
 
 
 def test_a_file_too_young_for_its_times_to_tell_is_not_remembered(folder, hashed, monkeypatch):
-    monkeypatch.setattr(memo, "SETTLED_NS", 3600 * 10**9)
+    monkeypatch.setattr(images, "SETTLED_NS", 3600 * 10**9)
     assert fingerprint(folder) == fingerprint(folder)
     assert len(hashed) == 6
 

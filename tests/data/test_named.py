@@ -9,6 +9,7 @@ import shutil
 import tarfile
 from argparse import Namespace
 from pathlib import Path
+from pkgutil import resolve_name
 
 import numpy as np
 import pytest
@@ -16,10 +17,9 @@ from PIL import Image
 from scipy.io import savemat
 from torchvision import datasets
 
+import sslbench
 from sslbench.data.catalogue import catalogue
-from sslbench.data.named import READERS
-from sslbench.data.readers.annotated import VOC_CLASSES
-from sslbench.data.sources import is_present, open_dataset
+from sslbench.data.sources import default_training_data, is_present, open_dataset
 from sslbench.runtime.errors import UsageError
 
 DEBIAN_FASHION = Path("/usr/share/datasets/fashion-mnist")
@@ -49,7 +49,8 @@ def assert_same(name, train, test):
 
 
 def test_every_dataset_has_a_reader():
-    assert list(READERS) == list(catalogue())
+    for entry in catalogue().values():
+        assert callable(resolve_name(f"sslbench.data.readers.{entry.reader}"))
 
 
 def test_the_manual_gives_the_counts_that_are_checked():
@@ -142,6 +143,55 @@ def test_stl10(root, monkeypatch):
     write(root / "stl10_binary/test_y.bin", bytes([2, 2]))
     with pytest.raises(UsageError, match=r"test_y\.bin: it has 2 labels for 1 images"):
         open_dataset("stl10")
+
+
+@pytest.fixture
+def stl10(root, monkeypatch):
+    """A copy of 6, 2 and 5 images that counts as whole."""
+    counts = {"train": 6, "test": 2, "unlabeled": 5}
+    entry = catalogue()["stl10"].model_copy(update={"counts": counts})
+    monkeypatch.setitem(catalogue(), "stl10", entry)
+    for split, count in counts.items():
+        write(root / f"stl10_binary/{split}_X.bin", noise(count, 3, 96, 96).tobytes())
+        write(root / f"stl10_binary/{split}_y.bin", bytes([1, 2] * (count // 2)))
+    return root / "stl10_binary/unlabeled_X.bin"
+
+
+def test_pretraining_on_stl10_sees_its_unlabelled_images_too(root, stl10, monkeypatch):
+    monkeypatch.setattr(datasets.STL10, "_check_integrity", lambda _: True)
+    reference, dataset = datasets.STL10(root, "train+unlabeled"), open_dataset("stl10")
+    sent = pickle.dumps(dataset.splits["unlabeled"].images)
+    assert len(sent) < 96 * 96
+    np.testing.assert_array_equal(pickle.loads(sent).load(4), reference[10][0])
+    split = dataset.pretraining
+    assert (len(split), split.labels, dataset.is_subset, dataset.hints) == (11, None, False, {})
+    for index in range(11):
+        np.testing.assert_array_equal(split.images.load(index), reference[index][0])
+    before = split.sampled_digest
+    write(stl10, stl10.read_bytes()[::-1])
+    assert open_dataset("stl10").pretraining.sampled_digest != before
+
+
+def test_stl10_without_its_unlabelled_images_is_whole(stl10):
+    stl10.unlink()
+    dataset = open_dataset("stl10")
+    assert dataset.pretraining is dataset.splits["train"]
+    assert not dataset.is_subset
+    assert "unlabeled_X.bin" in dataset.hints["unlabeled"]
+
+
+def test_only_pretraining_reads_the_unlabelled_images_and_its_digest_a_sample(stl10, monkeypatch):
+    os.truncate(stl10, 100_000 * 3 * 96 * 96)  # Sparse, so it takes no room.
+    read = []
+    monkeypatch.setattr(
+        "sslbench.data.readers.standard._stl_image",
+        lambda _, row: read.append(row) or noise(96, 96, 3),
+    )
+    sslbench.evaluate("pixels", data="stl10", suite="knn,rank", set={"knn.ks": 1})
+    assert len(sslbench.cluster("pixels", data="stl10", k=2).assignments) == 8
+    assert read == []
+    assert open_dataset("stl10").pretraining.sampled_digest
+    assert 990 < len(read) < 1010
 
 
 @pytest.mark.parametrize(
@@ -272,7 +322,7 @@ def test_gtsrb(root, paint):
 
 def test_voc07(root, paint):
     home = paint(root / "VOCdevkit/VOC2007", *(f"JPEGImages/{n}.jpg" for n in (5, 7, 9)))
-    for name in VOC_CLASSES:
+    for name in catalogue()["voc07"].classes:
         trainval = {"cat": "7  1\n5  0\n", "dog": "5  1\n7 -1\n"}.get(name, "7 -1\n5 -1\n")
         write(home / f"ImageSets/Main/{name}_trainval.txt", trainval)
         write(home / f"ImageSets/Main/{name}_test.txt", "9 -1\r\n")
@@ -314,6 +364,21 @@ def test_imagenet_with_its_lists(root, paint, listing):
         (IMAGENET_TRAIN[2], "n02"),
         (IMAGENET_TRAIN[1], "n01"),
     ]
+
+
+def test_the_catalogue_gives_recipes_hints_and_the_default_data(root, paint):
+    assert (default_training_data(), open_dataset("digits").recipe) == ("digits", "tiny")
+    home = paint(root / "imagenet", *IMAGENET_TRAIN, "val/n01/a.JPEG")
+    write(home / "1percent.txt", "n02_1.JPEG\n")
+    dataset = open_dataset("ImageNet")
+    assert default_training_data() == dataset.recipe == dataset.location == "imagenet"
+    assert dataset.hints == {
+        "train_10pct": "It needs SimCLR's list 10percent.txt in ImageNet's folder. "
+        "--download fetches it."
+    }
+    Path("link").symlink_to(home)
+    own = open_dataset("link")
+    assert (own.recipe, own.hints, own.location) == (None, {}, str(home.resolve()))
 
 
 @pytest.mark.parametrize("labels", ["devkit", "packed devkit", "kaggle", "synsets"])

@@ -1,29 +1,32 @@
 """A user's images as NumPy arrays: one file, or a folder of shards."""
 
-import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from sslbench.data.dataset import ArrayImages, Dataset
+from sslbench.data.dataset import ArrayImages, Pixels
 from sslbench.data.listing import Listing, natural_order, normalised
-from sslbench.data.splitting import ROLES, Part, Role, assemble
+from sslbench.data.splitting import ROLES, Part
 from sslbench.runtime.errors import UsageError
 
 SUFFIXES = (".npz", ".npy")
 
-# Arrays of images and of labels in a file that holds several splits; the second is Keras's way.
-_SPLIT_KEYS = (("{}_images", "{}_labels"), ("x_{}", "y_{}"))
+# Each name of an array of images, with that of its labels and its split. x and y are Keras's.
+_KEYS = {
+    "images": ("labels", None),
+    **{f"{word}_images": (f"{word}_labels", role) for word, role in ROLES.items()},
+    **{f"x_{word}": (f"y_{word}", role) for word, role in ROLES.items()},
+}
 
-_Shard = tuple[NDArray[np.uint8], list[str] | None, list[str]]
+_Shard = tuple[Pixels, list[str] | None, list[str]]
 """Pixels, class names and image names."""
 
 
-def read_arrays(name: str, files: Sequence[Path]) -> Dataset:
+def read_arrays(files: Sequence[Path]) -> dict[str, Part]:
     """Files named ``train*``, ``val*`` or ``test*`` are shards of that split."""
     files = sorted(files, key=lambda file: natural_order(file.name))
     roles = [_role_of(file.name) for file in files]
@@ -32,33 +35,33 @@ def read_arrays(name: str, files: Sequence[Path]) -> Dataset:
             f"{files[roles.index(None)]} belongs to no split. "
             "Start its name with train, val or test, or move it away."
         )
-    shards: dict[Role, list[_Shard]] = defaultdict(list)
+    shards: dict[str, list[_Shard]] = defaultdict(list)
     declared: list[str] = []
     for file, file_role in zip(files, roles, strict=True):
         arrays = _load(file)
-        classes = _texts(arrays["classes"]) if "classes" in arrays else None
-        if twice := [label for label, count in Counter(classes).items() if count > 1]:
+        classes = declared_classes(arrays.get("classes", ()), f"'classes' in {file}")
+        declared += classes
+        if not (keys := [key for key in _KEYS if key in arrays]):
             raise UsageError(
-                f"'classes' in {file} holds '{twice[0]}' twice. Give each class a name of its own."
+                f"{file} has no array named 'images' or 'train_images'. Save the images under one "
+                "of these names; embeddings go to --features."
             )
-        declared += classes or []
-        for role, images_key, labels_key in _contents(file, arrays, file_role or "train"):
-            pixels = _rgb(arrays[images_key], f"'{images_key}' in {file}")
-            labels = None
+        for key in keys:
+            pixels, labels = rgb_pixels(arrays[key], f"'{key}' in {file}"), None
+            labels_key, role = _KEYS[key]
             if labels_key in arrays:
-                labels = _labels(arrays[labels_key], classes, f"'{labels_key}' in {file}")
+                labels = class_names(arrays[labels_key], classes, f"'{labels_key}' in {file}")
                 if len(labels) != len(pixels):
                     raise UsageError(
                         f"{file} has {len(pixels):,} images but {len(labels):,} labels. "
                         "Save one label for each image."
                     )
-            names = _texts(arrays.get("filenames", np.empty(0))) if images_key == "images" else []
-            shards[role].append((pixels, labels, names))
-    parts = {role: _join(f"{role} files of {name}", group) for role, group in shards.items()}
-    found = sorted({label for part in parts.values() for label in part.labels or ()})
-    if all(re.fullmatch(r"-?\d+", label) for label in found):
-        found.sort(key=int)
-    return assemble(name, parts, class_order=list(dict.fromkeys(declared + found)))
+            names = [] if role else _texts(arrays.get("filenames", ()))
+            shards[role or file_role or "train"].append((pixels, labels, names))
+    return {
+        role: _join(f"{role} arrays in {files[0].parent}", group, declared)
+        for role, group in shards.items()
+    }
 
 
 def shards_in(listing: Listing) -> list[str]:
@@ -69,18 +72,12 @@ def shards_in(listing: Listing) -> list[str]:
     return shards if outnumber_images or not listing.images else []
 
 
-def grey_to_rgb(pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:
-    """(N, H, W) to (N, H, W, 3)."""
-    return np.stack([pixels] * 3, axis=-1)
-
-
-def _role_of(file_name: str) -> Role | None:
+def _role_of(file_name: str) -> str | None:
     return next((role for word, role in ROLES.items() if file_name.lower().startswith(word)), None)
 
 
-def _load(file: Path) -> dict[str, NDArray[Any]]:
-    wanted = {"images", "labels", "classes", "filenames"}
-    wanted |= {key.format(word) for keys in _SPLIT_KEYS for key in keys for word in ROLES}
+def _load(file: Path) -> Mapping[str, NDArray[Any]]:
+    wanted = {"classes", "filenames", *_KEYS, *(labels for labels, _ in _KEYS.values())}
     try:
         with file.open("rb") as opened:
             content = np.load(opened, allow_pickle=False)
@@ -96,20 +93,8 @@ def _load(file: Path) -> dict[str, NDArray[Any]]:
         ) from error
 
 
-def _contents(file: Path, arrays: Mapping[str, Any], role: Role) -> Iterator[tuple[Role, str, str]]:
-    """Each split in the file, with the keys of its images and labels."""
-    found = [(role, "images", "labels")]
-    for images, labels in _SPLIT_KEYS:
-        found += [(ROLES[word], images.format(word), labels.format(word)) for word in ROLES]
-    if not any(key in arrays for _, key, _ in found):
-        raise UsageError(
-            f"{file} has no array named 'images' or 'train_images'. Save the images under one of "
-            "these names; embeddings go to --features."
-        )
-    return (content for content in found if content[1] in arrays)
-
-
-def _rgb(images: NDArray[Any], origin: str) -> NDArray[np.uint8]:
+def rgb_pixels(images: NDArray[Any], origin: str) -> Pixels:
+    """uint8 (N, H, W, 3), from colour or grey images with their channels first or last."""
     shape = images.shape
     if images.ndim == 4 and shape[3] not in (1, 3) and shape[1] in (1, 3):
         images = images.transpose(0, 2, 3, 1)
@@ -117,28 +102,38 @@ def _rgb(images: NDArray[Any], origin: str) -> NDArray[np.uint8]:
         images = images[..., 0]
     if not (images.size and images.ndim >= 3 and images.shape[3:] in ((), (3,))):
         raise UsageError(
-            f"{origin} has the shape {shape}. Save at least one image, as (N, height, width, 3) "
+            f"{origin} has the shape {shape}. Give at least one image, as (N, height, width, 3) "
             "or, in greyscale, (N, height, width)."
         )
     if images.dtype != np.uint8:
-        white = 255 if images.dtype.kind in "iu" else 1
-        if not (images.dtype.kind in "iufb" and images.min() >= 0 and images.max() <= white):
+        is_scaled = images.dtype.kind in "fb"
+        # Rounded first, since resizing in floats can overshoot 1 by a hair.
+        levels = np.rint(images * np.float32(255)) if is_scaled else images
+        if not (levels.dtype.kind in "iuf" and levels.min() >= 0 and levels.max() <= 255):
             raise UsageError(
-                f"{origin} holds {images.dtype} values outside 0 to {white}. "
-                "Save the pixels as uint8 from 0 to 255, not normalised."
+                f"{origin} holds {images.dtype} values outside 0 to {1 if is_scaled else 255}. "
+                "Give the pixels as uint8 or as floats from 0 to 1, not normalised."
             )
-        images = (images if white == 255 else np.rint(images * np.float32(255))).astype(np.uint8)
-    return grey_to_rgb(images) if images.ndim == 3 else np.ascontiguousarray(images)
+        images = levels.astype(np.uint8)
+    return np.stack([images] * 3, axis=-1) if images.ndim == 3 else np.ascontiguousarray(images)
 
 
-def _texts(values: NDArray[Any]) -> list[str]:
+def _texts(values: ArrayLike) -> list[str]:
     return [
         normalised(value.decode(errors="backslashreplace") if type(value) is bytes else str(value))
-        for value in values.ravel().tolist()
+        for value in np.ravel(values).tolist()
     ]
 
 
-def _labels(labels: NDArray[Any], classes: list[str] | None, origin: str) -> list[str]:
+def declared_classes(names: ArrayLike, origin: str) -> list[str]:
+    classes = _texts(names)
+    if twice := [label for label, count in Counter(classes).items() if count > 1]:
+        raise UsageError(f"{origin} holds '{twice[0]}' twice. Give each class a name of its own.")
+    return classes
+
+
+def class_names(labels: NDArray[Any], classes: list[str], origin: str) -> list[str]:
+    """The name of each label: itself, or for a number its entry in any ``classes``."""
     if labels.shape[1:] not in ((), (1,)):
         raise UsageError(f"{origin} has the shape {labels.shape}. Save one class for each image.")
     if labels.dtype.kind in "US":
@@ -149,7 +144,7 @@ def _labels(labels: NDArray[Any], classes: list[str] | None, origin: str) -> lis
     if not is_whole:
         raise UsageError(f"{origin} must hold whole numbers or class names.")
     numbers = labels.astype(np.int64).ravel()
-    if classes is None:
+    if not classes:
         return _texts(numbers)
     if len(outside := numbers[(numbers < 0) | (numbers >= len(classes))]):
         raise UsageError(
@@ -159,7 +154,7 @@ def _labels(labels: NDArray[Any], classes: list[str] | None, origin: str) -> lis
     return [classes[number] for number in numbers]
 
 
-def _join(origin: str, shards: list[_Shard]) -> Part:
+def _join(origin: str, shards: list[_Shard], classes: list[str]) -> Part:
     if len(sizes := {pixels.shape[1:3] for pixels, _, _ in shards}) > 1:
         raise UsageError(f"The {origin} differ in image size: {sorted(sizes)}. Resize them alike.")
     if len({labels is None for _, labels, _ in shards}) > 1:
@@ -167,4 +162,5 @@ def _join(origin: str, shards: list[_Shard]) -> Part:
     pixels = np.concatenate([shard[0] for shard in shards]) if len(shards) > 1 else shards[0][0]
     labels = [label for _, labels, _ in shards for label in labels or ()]
     names = [name for _, _, names in shards for name in names]
-    return Part(ArrayImages(pixels, names if len(names) == len(pixels) else None), labels or None)
+    images = ArrayImages(pixels, names if len(names) == len(pixels) else None)
+    return Part(images, labels or None, classes)

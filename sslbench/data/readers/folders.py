@@ -4,18 +4,17 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from sslbench.data.dataset import Dataset
 from sslbench.data.decoding import Decoding
 from sslbench.data.files import FileImages
 from sslbench.data.listing import Listing, PathList, normalised
-from sslbench.data.splitting import ROLES, Part, Role, assemble
+from sslbench.data.splitting import ROLES, Part
 from sslbench.runtime.errors import UsageError
 from sslbench.runtime.log import logger
 
 _LOOSE = ""
 
 
-def read_folder(folder: Path, listing: Listing, skip_corrupt: bool) -> Dataset:
+def read_folder(folder: Path, listing: Listing) -> dict[str, Part]:
     if listing.others:
         logger.info(
             f"Files in {folder} that are not images are left out: {len(listing.others):,}, "
@@ -27,7 +26,7 @@ def read_folder(folder: Path, listing: Listing, skip_corrupt: bool) -> Dataset:
         [(wrapper, names)] = groups.items()
         root, groups = root / wrapper, _by_first_folder(names)
 
-    parts: dict[Role, Part]
+    parts: dict[str, Part]
     if _holds_splits(groups):
         parts = _split_folders(root, groups)
     elif _LOOSE in groups:
@@ -40,7 +39,7 @@ def read_folder(folder: Path, listing: Listing, skip_corrupt: bool) -> Dataset:
     else:
         _warn_of_unnamed_splits(root, groups)
         parts = {"train": class_folders(root, "", names)}
-    return assemble(normalised(folder.name), parts, skip_corrupt=skip_corrupt)
+    return parts
 
 
 def class_folders(
@@ -87,8 +86,8 @@ def _warn_of_unnamed_splits(root: Path, groups: dict[str, list[str]]) -> None:
                 return
 
 
-def _split_folders(root: Path, groups: dict[str, list[str]]) -> dict[Role, Part]:
-    parts: dict[Role, Part] = {}
+def _split_folders(root: Path, groups: dict[str, list[str]]) -> dict[str, Part]:
+    parts: dict[str, Part] = {}
     for folder, names in groups.items():
         role = ROLES.get(folder.lower())
         if role is None:

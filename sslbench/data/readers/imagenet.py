@@ -1,27 +1,19 @@
 """ImageNet-1k, with its flat validation folder and SimCLR's 1% and 10% lists."""
 
-import gzip
 import tarfile
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from sslbench.data.dataset import Split
+from sslbench.data.catalogue import Entry
+from sslbench.data.dataset import Dataset, Split
 from sslbench.data.decoding import Decoding
 from sslbench.data.files import FileImages
 from sslbench.data.listing import PathList
-from sslbench.data.readers.layouts import (
-    Contents,
-    by_class_name,
-    images_in,
-    lines,
-    on_disk,
-    read_mat,
-    reading,
-    sorted_into_classes,
-)
-from sslbench.data.splitting import Part
+from sslbench.data.readers.folders import class_folders
+from sslbench.data.readers.standard import images_in, lines, on_disk, read_mat, reading
+from sslbench.data.splitting import Part, assemble
 from sslbench.runtime.errors import UsageError
 
 KAGGLE_IMAGES = "ILSVRC/Data/CLS-LOC"
@@ -33,19 +25,14 @@ _KAGGLE_LABELS = "LOC_val_solution.csv"
 _SYNSET_LABELS = "imagenet_2012_validation_synset_labels.txt"
 
 
-def read_imagenet(root: Path) -> Contents:
+def read_imagenet(root: Path, entry: Entry) -> Dataset:
     images = root if (root / "train").is_dir() else root / KAGGLE_IMAGES
     test = _validation(root, images)  # First, as it fails sooner.
-    contents = by_class_name(root, sorted_into_classes(images, "train"), test)
-    lists = {split: file for split, name in LISTS.items() if (file := find_list(root, name))}
-    shares = _shares(contents.splits["train"], lists) if lists else {}
-    return replace(contents, splits={**contents.splits, **shares})
-
-
-def find_list(root: Path, name: str) -> Path | None:
-    folders = (root, root / "imagenet_subsets", root.parent / "imagenet_subsets")
-    files = (folder / (name + suffix) for folder in folders for suffix in ("", ".gz"))
-    return next(filter(Path.exists, files), None)
+    train = class_folders(images, "train/", images_in(images / "train"), Decoding.AS_STORED)
+    dataset = assemble(entry.name, {"train": train, "test": test})
+    lists = {split: file for split, name in LISTS.items() if (file := entry.find_extra(root, name))}
+    shares = _shares(dataset.splits["train"], lists) if lists else {}
+    return replace(dataset, splits={**dataset.splits, **shares})
 
 
 def _shares(train: Split, lists: dict[str, Path]) -> dict[str, Split]:
@@ -57,10 +44,7 @@ def _shares(train: Split, lists: dict[str, Path]) -> dict[str, Split]:
     shares = {}
     for split, file in lists.items():
         with reading(file):
-            is_packed = file.suffix == ".gz"
-            names = (
-                gzip.decompress(file.read_bytes()).decode().split() if is_packed else lines(file)
-            )
+            names = lines(file)
         rows = np.array([row_of.get(name.encode(), -1) for name in names], np.int64)
         if (rows >= 0).any():  # A small copy may hold none, and then has no such split.
             shares[split] = train.select(rows[on_disk(train.images.paths.root, names, rows >= 0)])
@@ -70,15 +54,12 @@ def _shares(train: Split, lists: dict[str, Path]) -> dict[str, Split]:
 def _validation(root: Path, images: Path) -> Part:
     names = images_in(images / "val")
     if any("/" in name for name in names):
-        return sorted_into_classes(images, "val")
+        return class_folders(images, "val/", names, Decoding.AS_STORED)
     wnids = _validation_wnids(root)
-    labels = []
-    for name in names:
-        if (wnid := wnids.get(_serial(name))) is None:
-            raise UsageError(f"{images / 'val' / name} is not in the label file. Move it away.")
-        labels.append(wnid)
+    if stray := next((name for name in names if _serial(name) not in wnids), None):
+        raise UsageError(f"{images / 'val' / stray} is not in the label file. Move it away.")
     paths = PathList(images, [f"val/{name}" for name in names])
-    return Part(FileImages(paths, Decoding.AS_STORED), labels)
+    return Part(FileImages(paths, Decoding.AS_STORED), [wnids[_serial(n)] for n in names])
 
 
 def _serial(name: str) -> int:
@@ -94,7 +75,8 @@ def _validation_wnids(root: Path) -> dict[int, str]:
             rows = (line.split(",") for line in lines(file)[1:])
             return {_serial(image): boxes.split()[0] for image, boxes in rows}
     if (file := root / _SYNSET_LABELS).exists():
-        return dict(enumerate(lines(file), start=1))
+        with reading(file):
+            return dict(enumerate(lines(file), start=1))
     for folder in (root / _DEVKIT / "data", root / "devkit" / "data", root):
         if (folder / _GROUND_TRUTH).exists() and (folder / "meta.mat").exists():
             with reading(folder):

@@ -5,12 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
-from sslbench.data.dataset import Split
+from sslbench.data.catalogue import Entry
+from sslbench.data.dataset import Dataset, Split
 from sslbench.data.decoding import Decoding
 from sslbench.data.files import FileImages
 from sslbench.data.listing import PathList
-from sslbench.data.readers.layouts import Contents, class_numbers, images_in, on_disk, reading
 from sslbench.data.readers.pickles import read_pickle
+from sslbench.data.readers.standard import class_numbers, images_in, on_disk, reading
 from sslbench.runtime.errors import UsageError
 
 _GRADES = {"easy": 1, "hard": 2, "junk": 3}
@@ -18,9 +19,9 @@ SCENE_DIGITS = 4
 """How many characters of its name a copy shares with its original."""
 
 
-def read_revisited(name: str, root: Path) -> Contents:
+def read_revisited(root: Path, entry: Entry) -> Dataset:
     """Revisited Oxford or Paris, read by its lists: Paris ships corrupt files that they omit."""
-    with reading(root / f"gnd_{name}.pkl") as file:
+    with reading(root / f"gnd_{entry.name}.pkl") as file:
         truth = read_pickle(file)
         database, queries = ([f"{stem}.jpg" for stem in truth[k]] for k in ("imlist", "qimlist"))
         boxes = np.array([np.asarray(query["bbx"]) for query in truth["gnd"]], np.float64)
@@ -42,10 +43,10 @@ def read_revisited(name: str, root: Path) -> Contents:
         "database": Split(images([database[column] for column in columns])),
         "query": Split(images([queries[row] for row in rows]), boxes=boxes[rows]),
     }
-    return Contents(splits, relevance=relevance[np.ix_(rows, columns)])
+    return Dataset(entry.name, splits, relevance=relevance[np.ix_(rows, columns)])
 
 
-def read_copydays(root: Path) -> Contents:
+def read_copydays(root: Path, entry: Entry) -> Dataset:
     """A name is four digits for the scene, which is the label, and two more: 00 in originals."""
     if (root / "original").is_dir():
         places = {split: _only_folder(root / split) for split in ("original", "strong")}
@@ -64,7 +65,7 @@ def read_copydays(root: Path) -> Contents:
             raise UsageError(f"{folder / orphan} has no original. Add it, or remove the copy.")
         labels = np.array([scenes.index(name[:SCENE_DIGITS]) for name in names], np.int64)
         splits[split] = Split(FileImages(PathList(folder, names), Decoding.AS_STORED), labels)
-    return Contents(splits, scenes)
+    return Dataset(entry.name, splits, tuple(scenes))
 
 
 def _is_original(name: str) -> bool:

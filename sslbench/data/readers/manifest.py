@@ -9,10 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from sslbench.data.dataset import Dataset
 from sslbench.data.files import FileImages
 from sslbench.data.listing import PathList, normalised
-from sslbench.data.splitting import ROLES, Part, Role, assemble
+from sslbench.data.splitting import ROLES, Part
 from sslbench.runtime.errors import UsageError
 from sslbench.runtime.files import read_text
 from sslbench.runtime.log import logger
@@ -35,9 +34,9 @@ class _Row(NamedTuple):
     split: str | None
 
 
-def read_manifest(file: Path, skip_corrupt: bool) -> Dataset:
+def read_manifest(file: Path, skip_corrupt: bool) -> dict[str, Part]:
     """Paths start at the file's folder. Only the column ``path`` is required."""
-    rows: dict[Role, list[_Row]] = defaultdict(list)
+    rows: dict[str, list[_Row]] = defaultdict(list)
     first_line: dict[str, int] = {}
     folder = str(file.parent)
     for row in _rows(file):
@@ -60,8 +59,7 @@ def read_manifest(file: Path, skip_corrupt: bool) -> Dataset:
         rows[role].append(row._replace(path=path))
     if not rows:
         raise UsageError(f"{file} lists no images. Add a row for each.")
-    parts = {role: _part(file, members) for role, members in rows.items()}
-    return assemble(normalised(file.stem), parts, skip_corrupt=skip_corrupt)
+    return {role: _part(file, members) for role, members in rows.items()}
 
 
 def _part(file: Path, rows: list[_Row]) -> Part:

@@ -1,0 +1,200 @@
+"""A user's images as a Python object: a map-style dataset, a Hugging Face dataset or an array.
+
+All are told by their attributes, so neither torch nor ``datasets`` is imported.
+"""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from sslbench.data.dataset import UNLABELED, ArrayImages, Images, LazyImages, Pixels, pixel_hash
+from sslbench.data.decoding import UnreadableImage, to_rgb
+from sslbench.data.files import warn_of_skipped
+from sslbench.data.readers.arrays import class_names, declared_classes, rgb_pixels
+from sslbench.data.splitting import Part
+from sslbench.runtime.errors import UsageError
+from sslbench.runtime.log import logger, progress
+
+MEMORY_BYTES = 1 << 30
+"""Images of one size are held in memory if they take no more."""
+
+_SECOND_READS = 32
+
+
+class Indexable(Protocol):
+    """It needs ``__len__`` too, which torch's ``Dataset`` does not declare."""
+
+    def __getitem__(self, index: Any, /) -> Any: ...
+
+
+def is_item(value: Any) -> bool:
+    """Whether it is an image or an (image, label) pair, and not a dataset."""
+    if isinstance(value, list | tuple):
+        return len(value) == 2 and is_item(value[0]) and not is_item(value[1])
+    shape = list(value.shape) if hasattr(value, "ndim") else []
+    has_channels = len(shape) == 3 and bool({shape[0], shape[2]} & {1, 3})
+    return isinstance(value, Image.Image) or len(shape) == 2 or has_channels
+
+
+def is_plain_iterable(value: Any) -> bool:
+    """Such as a set or a generator. A DataLoader is meant as one dataset, if in vain."""
+    is_loader = hasattr(value, "dataset")
+    return isinstance(value, Iterable) and not (hasattr(value, "__getitem__") or is_loader)
+
+
+def read_object(source: Any, skip_corrupt: bool) -> tuple[str, dict[str, Part]]:
+    """Its name, and its images as ``train``. Where only some have labels, the rest are apart."""
+    kind = type(source).__name__
+    is_stream = any(base.__name__ == "IterableDataset" for base in type(source).__mro__)
+    if is_stream or not (hasattr(source, "__len__") and hasattr(source, "__getitem__")):
+        fix = "its .dataset" if hasattr(source, "dataset") else "a map-style dataset or a list"
+        raise UsageError(f"Images cannot be read by index from this {kind}. Give {fix}.")
+    if not len(source):
+        raise UsageError(f"This {kind} is empty. Give a dataset with at least one image.")
+    if hasattr(source, "ndim"):
+        pixels = rgb_pixels(_array(source), f"This {kind}")
+        return kind.lower(), {"train": Part(ArrayImages(pixels))}
+
+    items = _Items(source)
+    images, labels = items.read_all(skip_corrupt)
+    rows = np.flatnonzero([label is not None for label in labels])
+    given = np.array([labels[row] for row in rows])
+    names = class_names(given, items.classes, f"A label of {items.name}") or None
+    skipped = len(source) - len(images)
+    if len(rows) in (0, len(images)):
+        return items.name, {"train": Part(images, names, items.classes, skipped)}
+    rest = np.delete(np.arange(len(images)), rows)
+    logger.warning(f"Images of {items.name} that have no label are not scored: {len(rest):,}.")
+    labelled = Part(images.select(rows), names, items.classes, skipped)
+    return items.name, {"train": labelled, UNLABELED: Part(images.select(rest))}
+
+
+class _Items:
+    """An object's items, as pixels and labels."""
+
+    def __init__(self, source: Any) -> None:
+        self.source = owner = source
+        while hasattr(owner, "dataset") and hasattr(owner, "indices"):  # A Subset.
+            owner = owner.dataset
+        title = getattr(getattr(owner, "info", None), "dataset_name", None)
+        self.name: str = title or type(source).__name__.lower()
+        self.columns: list[str] = []
+        classes = getattr(owner, "classes", None)
+        if isinstance(features := getattr(owner, "features", None), Mapping):
+            self.columns = _columns(self.name, features)
+            classes = getattr(features[self.columns[-1]], "names", None)
+        names = list(map(str, classes)) if isinstance(classes, Iterable) else []
+        self.classes = declared_classes(names, f"'classes' of {self.name}")
+        self.hashes = np.zeros((len(source), 32), np.uint8)
+        self.shapes: set[tuple[int, ...]] = set()
+        self.digest: str | None = None
+
+    def read_all(self, skip_corrupt: bool) -> tuple[Images, list[Any]]:
+        count, held, digest = len(self.source), bytearray(), hashlib.sha256()
+        second_reads = np.bincount(np.linspace(0, count - 1, _SECOND_READS).astype(int))
+        labels, corrupt = {}, []
+        with progress() as bar:
+            for row in bar.track(range(count), description=f"Reading {self.name}"):
+                try:
+                    pixels, labels[row] = self._read(row)
+                except UnreadableImage:
+                    corrupt.append(str(row))
+                    if not skip_corrupt or len(corrupt) == count:
+                        raise
+                    continue
+                if not self.shapes:
+                    digest.update(repr((count, *pixels.shape)).encode())
+                digest.update(content := pixels.tobytes())
+                self.shapes.add(pixels.shape)
+                self.hashes[row] = np.frombuffer(pixel_hash(pixels), np.uint8)
+                if is_held := len(self.shapes) == 1 and count * len(content) <= MEMORY_BYTES:
+                    held += content
+                for _ in range(second_reads[row]):
+                    self(row)
+        warn_of_skipped(corrupt, count)
+        self.digest = digest.hexdigest()
+        if not is_held:
+            return _ObjectImages(self, np.array(list(labels))), list(labels.values())
+        array = np.frombuffer(held, np.uint8).reshape(-1, *pixels.shape)
+        return ArrayImages(array, list(map(str, labels))), list(labels.values())
+
+    def __call__(self, row: int) -> Pixels:
+        """An image that has been read before, and must not have changed."""
+        pixels, _ = self._read(row)
+        if pixel_hash(pixels) != self.hashes[row].tobytes():
+            raise UsageError(
+                f"Item {row} of {self.name} differs between two reads. Remove its random "
+                "transforms: sslbench crops, augments and normalises images itself."
+            )
+        return pixels
+
+    def _read(self, row: int) -> tuple[Pixels, Any]:
+        origin = f"Item {row} of {self.name}"
+        try:
+            item = self.source[row]
+            item = [item[column] for column in self.columns] or item
+            image, *rest = item if isinstance(item, list | tuple) else [item]
+            if isinstance(image, Image.Image):
+                image = np.asarray(to_rgb(image, over_white=True))
+        except MemoryError:
+            raise
+        except Exception as error:  # It is the user's code, which may raise anything.
+            raise UnreadableImage(
+                f"{origin} cannot be read: {error!r}. Repair it, or pass skip_corrupt=True."
+            ) from error
+        image, *rest = values = [_array(v) if hasattr(v, "ndim") else v for v in (image, *rest)]
+        if getattr(image, "ndim", 0) not in (2, 3) or len(rest) > 1 or np.size(rest) > 1:
+            kinds = ", ".join(f"{type(v).__name__}{getattr(v, 'shape', '')}" for v in values)
+            raise UsageError(
+                f"{origin} holds {kinds}. Make each item an image (PIL, NumPy or torch), or a "
+                "pair of an image and one label."
+            )
+        label = np.asarray(rest).item() if np.size(rest) else None
+        means_none = label == -1 and (self.classes or self.columns)
+        return rgb_pixels(image[None], origin)[0], None if means_none else label
+
+
+class _ObjectImages(LazyImages):
+    read: _Items
+
+    def hashes(self) -> NDArray[np.uint8]:
+        return self.read.hashes[self.rows]
+
+    def digest(self) -> str:
+        """For images of one size, that of the same array, so that memory does not decide it."""
+        if len(self.read.shapes) > 1:
+            return super().digest()
+        if self.read.digest and np.array_equal(self.rows, np.arange(len(self.read.hashes))):
+            return self.read.digest
+        digest = hashlib.sha256(repr((len(self), *min(self.read.shapes))).encode())
+        with progress() as bar:
+            for row in bar.track(self.rows.tolist(), description="Fingerprinting images"):
+                digest.update(self.read(row).tobytes())
+        return digest.hexdigest()
+
+
+def _columns(name: str, features: Mapping[str, Any]) -> list[str]:
+    """A Hugging Face dataset's column of images, and then its column of labels if it has one."""
+    columns: list[str] = []
+    for kind, usual in {"Image": ("image", "img"), "ClassLabel": ("label", "labels")}.items():
+        found = [key for key, feature in features.items() if type(feature).__name__ == kind]
+        found = found or [key for key in usual if key in features]
+        if len(found) > 1 or not (found or columns):
+            raise UsageError(
+                f"Cannot tell the {usual[0]} column of {name} among {found or list(features)}. "
+                f"Keep one with .select_columns(), and name it {usual[0]}."
+            )
+        columns += found
+    if len(columns) < min(len(features), 2):
+        logger.warning(f"{name} is read without labels, as no column is a ClassLabel or 'label'.")
+    return columns
+
+
+def _array(value: Any) -> NDArray[Any]:
+    if hasattr(value, "detach"):  # A tensor. NumPy has no bfloat16.
+        value = (value.float() if "bfloat" in str(value.dtype) else value).detach().cpu().numpy()
+    return np.asarray(value)
