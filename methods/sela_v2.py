@@ -9,8 +9,9 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from sslbench import Batch, Position, Setup
-from sslbench.methods.deepcluster_v2 import MemoryMethod
 from sslbench.nn import balanced_labels, freeze, renormalize
+
+from .deepcluster_v2 import MemoryMethod
 
 __all__ = ["SeLaV2"]
 

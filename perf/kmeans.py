@@ -13,8 +13,7 @@ from perf.figures import Figure
 from perf.race import OURS, race, require
 from perf.runner import Options
 from sslbench.algorithms.kmeans import spherical_kmeans
-from sslbench.benchmarks.kmeans import standardiser
-from sslbench.benchmarks.kmeans import KMeans
+from sslbench.benchmarks.kmeans import KMeans, standardiser
 
 CONFIG = KMeans.Config()
 

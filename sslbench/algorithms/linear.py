@@ -96,7 +96,8 @@ class LogisticPath:
     """Minimises scikit-learn's objective, C * (summed cross-entropy) + |W|^2 / 2.
 
     The minimum is unique, so each fit starts from those before, and L-BFGS works in coordinates
-    that even out the curvature. ``labels`` (N,) count from 0, and a class without rows is never predicted.
+    that even out the curvature. ``labels`` (N,) count from 0, and a class without rows is
+    never predicted.
     """
 
     def __init__(self, features: Rows, labels: Tensor, device: torch.device) -> None:

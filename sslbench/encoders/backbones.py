@@ -23,7 +23,7 @@ NARROW = "resnet-narrow"
 
 class BackboneSettings(Settings):
     arch: str = "resnet50"
-    """A torchvision ResNet, ``resnet-narrow``, or ``timm:NAME``. A module is stored by its class."""
+    """A torchvision ResNet, ``resnet-narrow``, or ``timm:NAME``. Or a module's class."""
     small_stem: bool = False
     """Give a torchvision ResNet a 3x3 stride-1 stem and no max-pool, for images of 32 pixels."""
     zero_init_residual: bool = False
@@ -95,7 +95,7 @@ def build_backbone(settings: BackboneSettings, module: nn.Module | None = None) 
         raise UsageError(f"{settings.arch} refuses backbone.args: {error}. Remove it.") from error
 
 
-def copy_module(module: Any) -> Any:
+def copy_module(module: nn.Module) -> nn.Module:
     # Tensors that were computed, as by weight_norm, refuse to be deep-copied.
     computed = {
         id(value): value.detach().clone()

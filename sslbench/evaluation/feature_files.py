@@ -53,9 +53,8 @@ class FeaturesFile:
                 self._members = {m.filename.removesuffix(".npy"): m for m in archive.infolist()}
                 for name in sorted(name for name in self._members if name.endswith(FEATURES)):
                     with archive.open(self._members[name]) as member:
-                        digest.update(
-                            name.encode() + hashlib.file_digest(member, "sha256").digest()
-                        )  # type: ignore[call-overload]
+                        part = hashlib.file_digest(member, "sha256")  # type: ignore[call-overload]
+                    digest.update(name.encode() + part.digest())
         else:
             self.path, self._is_file = Path(FEATURES), False
             self._members = dict(source) if isinstance(source, Mapping) else {FEATURES: source}

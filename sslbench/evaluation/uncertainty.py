@@ -78,7 +78,7 @@ class Resampler:
     def clustering(
         self, labels: ArrayLike, clusters: ArrayLike, *, for_one_run: bool = False
     ) -> dict[str, Metric]:
-        """``nmi``, ``ami``, ``ari`` and Hungarian ``accuracy`` of clusters (items,) or (runs, items).
+        """``nmi``, ``ami``, ``ari`` and Hungarian ``accuracy`` of clusters ([runs,] items).
 
         With ``for_one_run`` an interval is where one more run would fall, not their mean.
         """

@@ -18,7 +18,6 @@ from typing import Any
 _PACKAGE = __name__.partition(".")[0]
 _INSTALLED = {"site-packages", "dist-packages"}
 _FRAMEWORKS = ("torch.", "torchvision.", "timm.", "transformers.")
-_WRAPPERS = (staticmethod, classmethod, FunctionType)
 # A class keeps its first hash, since editing its file does not change the code that runs.
 _known: dict[tuple[type, bool], list[str]] = {}
 
@@ -59,7 +58,8 @@ def _texts(kind: type, with_sslbench: bool) -> list[str]:
 def _describe(value: Any, modules: list[str], seen: set[int]) -> str:
     """Code that no module's file stands for, as text. Modules that it uses go in ``modules``."""
     value = value.fget if isinstance(value, property) else value
-    value = inspect.unwrap(value) if isinstance(value, _WRAPPERS) else value
+    value = value.__func__ if isinstance(value, staticmethod | classmethod) else value
+    value = inspect.unwrap(value) if isinstance(value, FunctionType) else value
     if isinstance(value, ModuleType):
         modules.append(value.__name__)
     if isinstance(value, type | FunctionType) and id(value) not in seen:

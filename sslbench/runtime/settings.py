@@ -163,7 +163,7 @@ class _Loader(yaml.SafeLoader):
         self._extents: dict[Any, tuple[int, int]] = {}
         """For each node, its values and its levels once the aliases are written out."""
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
         self._depth += 1
         node = super().compose_node(parent, index) if self._depth <= _DEEPEST else None
         self._depth -= 1

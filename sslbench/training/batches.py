@@ -123,7 +123,7 @@ class BatchStream:
         self._dtype = torch.float64 if config.precision == "fp64" else torch.float32
 
     def read(self, numbers: range, other_views: bool = False) -> Generator[Batch, None, None]:
-        """These batches, in order. ``other_views`` are of the same images, but not those trained on."""
+        """These batches, in order. ``other_views`` show the same images, differently augmented."""
         positions = map(self._plan.position, numbers)
         return self._load(((at, self._indices(at)) for at in positions), int(other_views))
 

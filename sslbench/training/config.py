@@ -126,7 +126,8 @@ def recipe_values(method: type[Method], name: str, images: int) -> dict[str, Any
     if name not in names:
         raise unknown_name("recipe", name, names)
     layers: list[dict[str, Any]] = []
-    lineage, parent = [], name
+    lineage: list[str] = []
+    parent = name
     while parent:
         if parent in lineage or parent not in names:
             raise UsageError(f"The recipe '{lineage[-1]}' cannot extend '{parent}'.")

@@ -45,13 +45,13 @@ class Loop(ABC):
     def start_epoch(self, position: Position) -> None:
         self.trainer.before_epoch(position)
 
-    def end_step(self, terms: Terms) -> None:
+    def end_step(self, terms: Terms) -> None:  # noqa: B027
         """Take the terms of a step's last batch, which are still on the device."""
 
     def wants_stop(self) -> bool:
         return False
 
-    def record(self, batches: list[Terms], start: float) -> None:
+    def record(self, batches: list[Terms], start: float) -> None:  # noqa: B027
         """Take the terms of the batches since the last call, which began at this monotonic time."""
 
     def save_after(self, error: UsageError) -> None:

@@ -125,7 +125,8 @@ def resolve(
     plan = Plan.of(config, len(data.split), device, processes, pixels)
     changed = _changes_to_recipe(config, defaults)
     config = config.model_copy(update={"accumulation": plan.accumulation})
-    kinds, start = [method], data.id
+    kinds: list[type] = [method]
+    start = data.id
     if objects.backbone is not None:
         kinds += {type(layer) for layer in objects.backbone.modules()}
         start += digest_module(objects.backbone)

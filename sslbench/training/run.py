@@ -150,9 +150,9 @@ def _train(run: Run, loop: Pretraining, max_steps: int | None, resume: bool) -> 
 def _announce(run: Run, trainer: Trainer) -> None:
     config, plan = run.config, run.plan
     logger.info(
-        f"Training {config.method.name} on {run.data.dataset.name} ({plan.images:,} images): recipe "
-        f"{config.recipe}, {config.backbone.arch} at {config.views.size} pixels, {plan.epochs:,} "
-        f"epochs, batch {config.batch_size:,}, {trainer.device.type}, "
+        f"Training {config.method.name} on {run.data.dataset.name} ({plan.images:,} images): "
+        f"recipe {config.recipe}, {config.backbone.arch} at {config.views.size} pixels, "
+        f"{plan.epochs:,} epochs, batch {config.batch_size:,}, {trainer.device.type}, "
         f"{dtype_name(trainer.dtype)}."
     )
     logger.info(describe_input(config.views.mean, config.views.std, run.data.split.images.exif))

@@ -64,7 +64,7 @@ def build_method(
             f"{kind.__name__} has no backbone to evaluate. Keep its Network as self.student, "
             "or define backbones()."
         )
-    return method.to(memory_format=torch.channels_last) if is_channels_last else method  # type: ignore[call-overload]
+    return method.to(memory_format=torch.channels_last) if is_channels_last else method
 
 
 def _initialise(backbone: nn.Module, weights: str | nn.Module, arch: str) -> None:

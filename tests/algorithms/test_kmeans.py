@@ -4,7 +4,7 @@ import torch
 from sklearn.preprocessing import StandardScaler
 from torch.nn.functional import normalize
 
-from sslbench.algorithms.kmeans import assign, spherical_kmeans
+from sslbench.algorithms.kmeans import nearest_centroids, spherical_kmeans
 from sslbench.benchmarks.kmeans import standardiser
 
 
@@ -30,7 +30,7 @@ def test_standardiser_equals_scikit_learns():
 def test_centroids_are_the_unit_means_of_their_rows(engine):
     points = blobs()
     centroids = spherical_kmeans(points, 9, engine=engine)
-    clusters = assign(points, centroids)
+    clusters = nearest_centroids(points, centroids)
     means = torch.stack([points[clusters == cluster].mean(0) for cluster in range(9)])
     torch.testing.assert_close(centroids, normalize(means), atol=1e-5, rtol=0)
 
@@ -45,7 +45,7 @@ def test_the_engines_agree():
 
 def test_an_empty_cluster_splits_another():
     points = torch.cat([torch.tensor([[1.0, 1.0]]).repeat(200, 1), blobs(10, 2)])
-    assert len(assign(points, spherical_kmeans(points, 4, restarts=1)).unique()) == 4
+    assert len(nearest_centroids(points, spherical_kmeans(points, 4, restarts=1)).unique()) == 4
 
 
 @pytest.mark.parametrize(
@@ -60,12 +60,12 @@ def test_an_empty_cluster_splits_another():
 def test_more_clusters_than_distinct_points(engine, points, distinct):
     centroids = spherical_kmeans(points, 5, engine=engine)
     assert centroids.isfinite().all()
-    assert len(assign(points, centroids).unique()) == distinct
+    assert len(nearest_centroids(points, centroids).unique()) == distinct
 
 
 @pytest.mark.golden
 def test_golden_assignments(golden):
     file = golden("protocols/kmeans")
     test = standardiser(file["train_features"])(file["test_features"])
-    clusters = assign(test, torch.from_numpy(file["centroids"]).float())
+    clusters = nearest_centroids(test, torch.from_numpy(file["centroids"]).float())
     np.testing.assert_array_equal(clusters, file["assignments"])

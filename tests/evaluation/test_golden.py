@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from sslbench.algorithms.neighbours import nearest_neighbours, weighted_vote
-from sslbench.algorithms.ties import distances
+from sslbench.algorithms.ties import cosine_distances
 from sslbench.benchmarks import retrieval, svm
 from sslbench.data.dataset import ArrayImages, Split
 from sslbench.data.readers.pickles import read_pickle
@@ -113,7 +113,7 @@ def check_retrieval(score_of, file, of_map, of_parts):
         found = values(score, *(f"mp_at_{k}_{level}" for k in ks))
         assert found == pytest.approx(expected, abs=of_parts)
 
-    orders = distances(file["database_features"], file["query_features"], CPU)
+    orders = cosine_distances(file["database_features"], file["query_features"], CPU)
     rows = zip(file["relevance"], orders, strict=True)
     by_query = np.array([retrieval.graded_scores(far, row, ks) for row, far in rows])
     np.testing.assert_allclose(by_query[..., 0].T, file["ap"], atol=of_parts, rtol=0)

@@ -11,7 +11,7 @@ from sslbench import RunError, evaluate
 from sslbench.data import sources
 from sslbench.data.catalogue import catalogue as named_datasets
 from sslbench.data.dataset import ArrayImages, Dataset, Split
-from sslbench.evaluation.suites import catalogue, resolve_suite
+from sslbench.evaluation.suites import named_suites, resolve_suite
 from sslbench.runtime.errors import UsageError
 from sslbench.runtime.plugins import registered
 from sslbench.schema import read_result
@@ -63,10 +63,11 @@ def present(monkeypatch):
 
 
 def test_suites_name_only_what_exists():
-    for members in catalogue()["suites"].values():
+    for members in named_suites().values():
         assert set(members) <= set(registered("benchmark"))
-    for datasets in catalogue()["datasets"].values():
-        assert set(datasets) <= set(named_datasets())
+    for entry in resolve_suite(list(registered("benchmark")), {}):
+        datasets = {*entry.kind.default_datasets, *entry.kind.dataset_settings}
+        assert datasets.union(*entry.kind.dataset_means.values()) <= set(named_datasets())
     assert [entry.name for entry in resolve_suite(["SVM, knn", "all"], {})][:3] == [
         "svm",
         "knn",

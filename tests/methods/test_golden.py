@@ -8,7 +8,8 @@ from sslbench.methods import carp
 from sslbench.methods.carl import carl_loss
 from sslbench.methods.deepcluster_v2 import UNLABELLED, deepcluster_loss
 from sslbench.methods.dino import dino_loss, moved_center
-from sslbench.methods.swav import push, swav_codes, swav_loss
+from sslbench.methods.swav import swav_codes, swav_loss
+from sslbench.nn import enqueue
 
 pytestmark = pytest.mark.golden
 both_precisions = pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
@@ -57,7 +58,7 @@ def test_swav(golden_case, name, dtype):
     loss.backward()
     case.check(codes=codes, loss=loss, grad_logits=logits.grad, grad_prototypes=prototypes.grad)
     if name == "swav_queue":
-        case.check(queue_after=push(queue, embeddings))
+        case.check(queue_after=enqueue(queue, embeddings))
 
 
 @both_precisions

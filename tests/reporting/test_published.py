@@ -1,6 +1,6 @@
 import pytest
 
-from sslbench.evaluation.suites import catalogue, resolve_suite
+from sslbench.evaluation.suites import resolve_suite
 from sslbench.reporting.published import sources
 
 KNN = {"settings": {"temperature": 0.07, "ks": [20]}, "coverage": "complete"}
@@ -76,18 +76,14 @@ def test_every_published_score_attaches_to_the_default_protocol(result, score, r
         ("kmeans", "imagenet"): {"clusters": 1000},
         ("semisup", "imagenet"): {"subsets": "simclr"},
     }
-    defaults = {
-        e.name: e.build().config.model_dump(mode="json")
-        for e in resolve_suite("paper,mieb,logistic", {})
-    }
+    kinds = {e.name: e.kind for e in resolve_suite("paper,mieb,logistic", {})}
     metrics = {}
     for line in published_lines():
         metrics.setdefault((line["protocol"], line["dataset"]), {})[line["metric"]] = {"value": 1}
     scores = []
     for (benchmark, dataset), values in metrics.items():
-        settings = defaults[benchmark] | catalogue()["protocols"].get(benchmark, {}).get(
-            dataset, {}
-        )
+        kind = kinds[benchmark]
+        settings = kind.Config(**kind.dataset_settings.get(dataset, {})).model_dump(mode="json")
         settings |= from_data.get((benchmark, dataset), {})
         scores.append(score(values, benchmark, dataset, settings=settings, coverage="complete"))
     result("mine", *scores)

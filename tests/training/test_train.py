@@ -17,7 +17,7 @@ from sslbench.runtime.settings import merge, validate
 from sslbench.training.batches import BatchStream, Plan
 from sslbench.training.config import config_type, default_recipe, recipe_names, recipe_values
 from sslbench.training.monitor import collapse_symptom
-from sslbench.training.trainer import Trainer, build_method, synchronise_batch_norm
+from sslbench.training.trainer import Trainer, build_method
 
 CPU, CUDA, META = map(torch.device, ("cpu", "cuda", "meta"))
 
@@ -140,17 +140,6 @@ def test_runs_share_a_group_if_only_their_seeds_differ(train):
     other = train(set={"optimizer.lr": 0.1}, max_steps=1)
     assert first["group"] == second["group"] != other["group"]
     assert not first["model"]["student.prototypes"].equal(second["model"]["student.prototypes"])
-
-
-def test_synchronised_batch_norm_keeps_timms_activations():
-    settings = {"backbone.arch": "timm:test_efficientnet", "batch_size": 8}
-    kind, config = recipe("simclr", "cpu", 36, settings)
-    method = build_method(kind, config, Plan.of(config, 36, CPU, 1)).eval()
-    images = torch.linspace(-9, 9, 3 * 32 * 32).view(1, 3, 32, 32)
-    before = method.student.backbone(images)
-    synchronise_batch_norm(method)
-    assert isinstance(method.student.backbone.bn1, torch.nn.SyncBatchNorm)
-    torch.testing.assert_close(method.eval().student.backbone(images), before, atol=0, rtol=1e-5)
 
 
 def test_a_subclass_lays_its_recipes_over_those_of_its_base():

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import TensorDataset
 
 import sslbench
 from sslbench.methods.carp import CARP
 from sslbench.methods.deepcluster_v2 import DeepClusterV2
 from sslbench.methods.dino import DINO
 from sslbench.methods.swav import SwAV
-from sslbench.runtime import plugins
 
 pytestmark = pytest.mark.golden
 METHODS = {
@@ -71,9 +71,7 @@ def replayed(kind, file, dtype, seen):
 
     class Replayed(kind):
         def __init__(self, config, setup):
-            backbone = backbone_of(file)
-            width = backbone[0].out_channels
-            super().__init__(config, replace(setup, backbone=backbone, feature_width=width))
+            super().__init__(config, setup)
             self.to(dtype)
             initial = under("initial.", file)
             for network in filter(None, (self.student, getattr(self, "teacher", None))):
@@ -123,14 +121,18 @@ def optimizer_state(checkpoint, names, is_adamw):
 
 @pytest.mark.parametrize("precision", TOLERANCES)
 @pytest.mark.parametrize("name", METHODS)
-def test_the_official_run_is_replayed(golden, monkeypatch, name, precision):
+def test_the_official_run_is_replayed(golden, name, precision):
     file, seen = golden(f"trajectories/{name}"), {}
     dtype = torch.float64 if precision == "fp64" else torch.float32
     method = replayed(METHODS[name], file, dtype, seen)
-    monkeypatch.setattr(plugins, "load", lambda *_: method)
-    np.save("blank.npy", np.zeros((file["settings.images"], 8, 8, 3), np.uint8))
-    settings = settings_of(file, METHODS[name]) | {"precision": precision}
-    path = sslbench.train("carp", data="blank.npy", recipe="tiny", set=settings, device="cpu")
+    path = sslbench.train(
+        method,
+        data=TensorDataset(torch.zeros(int(file["settings.images"]), 3, 8, 8, dtype=torch.uint8)),
+        backbone=backbone_of(file),
+        recipe="tiny",
+        set=settings_of(file, METHODS[name]) | {"precision": precision},
+        device="cpu",
+    )
 
     checkpoint = torch.load(path)
     found = seen | {f"final.{key}": tensor for key, tensor in checkpoint["model"].items()}

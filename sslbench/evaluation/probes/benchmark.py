@@ -72,11 +72,8 @@ class LinearProbe(ImageBenchmark):
         return test + (seen if self._augments else len(dataset.splits["train"]))
 
     def run(self, encoder: Encoder, dataset: Dataset, context: Context, folder: Path) -> Outcome:
-        test, plan, classes = (
-            self.requests(dataset)["test"],
-            self.jobs(dataset),
-            len(dataset.classes),
-        )
+        test, plan = self.requests(dataset)["test"], self.jobs(dataset)
+        classes = len(dataset.classes)
         jobs = [job for runs in plan.values() for job in runs]
         wants_tuning = any(job.backbone_lr for job in jobs)
         kind = Frozen if self._augments else Cached
@@ -96,18 +93,17 @@ class LinearProbe(ImageBenchmark):
                 picked = context.resampler.accuracy([one.within(top) for one in best])
                 epochs = [one.epoch for one in best]
                 metrics[f"{name}_best"] = picked.model_copy(update={"epochs": epochs})
-        notes = _notes(fits, classes)
+        headline, notes = [f"top1{suffix}" for suffix in plan], _notes(fits, classes)
         settings: dict[str, JsonValue] = {}
         if wants_tuning and kind is not FineTuned:
             notes.append("The encoder has no weights, so only the head was trained.")
         if kind is Cached:
             settings = {"min_area": None, "flip": None}
             notes.append(
-                "Trained on cached features of the centre view, which is not the published protocol."
+                "Trained on cached features of the centre view, which is not the published "
+                "protocol."
             )
-        return Outcome(
-            metrics, [f"top1{end}" for end in plan], settings, backbone.conditions, notes
-        )
+        return Outcome(metrics, headline, settings, backbone.conditions, notes)
 
     @property
     def _augments(self) -> bool:

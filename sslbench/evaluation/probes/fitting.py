@@ -20,7 +20,7 @@ from sslbench.algorithms.metrics import places_of_truth
 from sslbench.encoders.cache import Features
 from sslbench.encoders.inference import exact_float32
 from sslbench.evaluation.probes.backbones import Frozen
-from sslbench.evaluation.probes.job import ProbeJob, epoch_batches, own_share
+from sslbench.evaluation.probes.job import ProbeJob, ProbeSettings, epoch_batches, own_share
 from sslbench.nn import Position
 from sslbench.runtime import distributed
 from sslbench.runtime.devices import require_memory, to_device
@@ -111,8 +111,8 @@ def initial_weight(classes: int, width: int, key: tuple[int, int]) -> Tensor:
     return torch.tensor(_INITIAL_STD * draws, dtype=torch.float32)
 
 
-def probe_trainer(model: Classifier, backbone: Frozen) -> Trainer:
-    job, settings = model.config, backbone.settings
+def probe_trainer(model: Classifier, settings: ProbeSettings, device: torch.device) -> Trainer:
+    job = model.config
     config = Config.model_construct(
         seed=job.key[0] + (job.key[1] << 32),
         batch_size=job.batch_size,
@@ -122,7 +122,7 @@ def probe_trainer(model: Classifier, backbone: Frozen) -> Trainer:
     )
     epochs, batches = len(job.schedule), len(epoch_batches(job, 0))
     plan = Plan(len(job.rows), job.batch_size, distributed.world_size(), 1, epochs, batches)
-    return Trainer(model, config, plan, backbone.device)
+    return Trainer(model, config, plan, device)
 
 
 @dataclass(frozen=True)
@@ -215,7 +215,7 @@ def fit(job: ProbeJob, backbone: Frozen, classes: int, folder: Path) -> Fit:
 class _Fitting(Loop):
     def __init__(self, model: Classifier, backbone: Frozen, path: Path, so_far: Fit | None) -> None:
         self._job: ProbeJob = model.config
-        super().__init__(probe_trainer(model, backbone), self._job.name)
+        super().__init__(probe_trainer(model, backbone.settings, backbone.device), self._job.name)
         self._model, self._backbone, self._path, self._fit = model, backbone, path, so_far
         self._told_at = time.monotonic()
 
@@ -270,10 +270,8 @@ class _Fitting(Loop):
                 f"Weights became infinite or NaN in epoch {epoch} of {job.name}. "
                 "Set a lower rate; `sslbench list benchmarks` names the settings."
             )
-        features, losses = (
-            self._backbone.test_features(model.backbone),
-            model.losses / len(job.rows),
-        )
+        features = self._backbone.test_features(model.backbone)
+        losses = model.losses / len(job.rows)
         labels = np.asarray(self._backbone.test.split.labels)
         last = on_rank_zero(
             lambda: score_heads(model, features[0], labels, is_finite, losses, epoch)

@@ -19,11 +19,11 @@ def toy():
 @pytest.fixture
 def tested(monkeypatch):
     """Receives a copy of the classifier each time that one is tested."""
-    models, mark = [], fitting.mark
+    models, score_heads = [], fitting.score_heads
 
     def spy(model, *arguments):
         models.append(copy.deepcopy(model))
-        return mark(model, *arguments)
+        return score_heads(model, *arguments)
 
-    monkeypatch.setattr(fitting, "mark", spy)
+    monkeypatch.setattr(fitting, "score_heads", spy)
     return models

@@ -221,7 +221,7 @@ def test_bfloat16_is_close_and_recorded(toy, tested, name, settings):
     ("name", "settings", "message"),
     [
         ("linear", {"recipe": "grid"}, "180 head.* fewer rates"),
-        ("semisup", {"percents": (1, 100)}, "41 images at once .* smaller semisup.batch_size"),
+        ("semisup", {"percents": (1, 100)}, "41 images at once .* smaller batch_size"),
     ],
 )
 def test_what_exceeds_memory_is_refused_at_once(toy, tested, monkeypatch, name, settings, message):

@@ -5,15 +5,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from sslbench.data.dataset import ArrayImages, Split
-from sslbench.evaluation.probes.backbones import TrainViews
-from sslbench.evaluation.probes.job import (
-    Job,
-    TrainingSettings,
-    draw_percent,
-    draw_shots,
-    step_schedule,
-)
+from sslbench import Request
+from sslbench.benchmarks.semisup import SemiSupervised
+from sslbench.data.dataset import ArrayImages
+from sslbench.evaluation.probes.backbones import FineTuned
+from sslbench.evaluation.probes.job import epoch_batches
+from sslbench.nn import step_decay
+from sslbench.scoring import Dataset, LinearProbe, ProbeJob, Split
 
 class_sizes = st.lists(st.integers(1, 260), min_size=2, max_size=6)
 
@@ -22,9 +20,21 @@ def shuffled_labels(sizes):
     return np.random.RandomState(0).permutation(np.repeat(np.arange(len(sizes)), sizes))
 
 
+def job_of(count, batch_size, key=(0, 0), split=None):
+    return ProbeJob("", split, np.arange(count), [], batch_size, [], key)
+
+
+def split_of(labels):
+    return Split(ArrayImages(np.zeros((len(labels), 1, 1, 3), np.uint8)), labels)
+
+
+def draw_shots(labels, shots, run):
+    return LinearProbe(LinearProbe.Config()).draw(split_of(labels), shots, run)
+
+
 @given(st.integers(2, 200), st.integers(2, 50))
 def test_an_epoch_has_every_image_once_and_no_batch_of_one(count, size):
-    batches = Job("", None, np.arange(count), [], size, [], (0, 0)).batches(3)
+    batches = epoch_batches(job_of(count, size), 3)
     assert sorted(np.concatenate(batches)) == list(range(count))
     assert all(len(batch) == size for batch in batches[:-1])
     assert 2 <= len(batches[-1]) <= size + 1
@@ -32,42 +42,45 @@ def test_an_epoch_has_every_image_once_and_no_batch_of_one(count, size):
 
 def test_each_epoch_seed_and_run_has_its_own_order():
     cases = [((0, 0), 0), ((0, 0), 1), ((0, 1), 0), ((1, 0), 0)]
-    orders = [Job("", None, np.arange(50), [], 50, [], key).batches(e)[0] for key, e in cases]
+    orders = [epoch_batches(job_of(50, 50, key), e)[0] for key, e in cases]
     assert len({order.tobytes() for order in orders}) == 4
 
 
 def test_steps_keep_their_places_in_a_shorter_run():
-    assert step_schedule(10, (0.6, 0.9), 0.1) == pytest.approx([1] * 6 + [0.1] * 3 + [0.01])
-    assert step_schedule(1, (0.6, 0.9), 0.1) == [1]
+    assert step_decay(10, (0.6, 0.9), 0.1) == pytest.approx([1] * 6 + [0.1] * 3 + [0.01])
+    assert step_decay(1, (0.6, 0.9), 0.1) == [1]
 
 
 @given(class_sizes, st.integers(1, 20))
 def test_shots_are_balanced_and_nested(sizes, shots):
     labels = shuffled_labels(sizes)
-    rows = draw_shots(labels, shots, (0, 1))
+    rows = draw_shots(labels, shots, 1)
     assert np.bincount(labels[rows]).tolist() == [min(size, shots) for size in sizes]
-    assert set(rows) <= set(draw_shots(labels, shots + 1, (0, 1)))
+    assert set(rows) <= set(draw_shots(labels, shots + 1, 1))
 
 
 def test_every_image_of_a_class_is_drawn_equally_often():
     labels = shuffled_labels([4, 4])
-    drawn = np.concatenate([draw_shots(labels, 1, (0, run)) for run in range(1000)])
+    drawn = np.concatenate([draw_shots(labels, 1, run) for run in range(1000)])
     assert np.bincount(drawn) == pytest.approx(250, abs=50)
 
 
 @pytest.mark.parametrize(("percent", "expected"), [(1, [1, 1, 3, 13]), (10, [1, 6, 25, 130])])
 def test_a_percentage_is_rounded_in_each_class_and_leaves_none_empty(percent, expected):
     labels = shuffled_labels([2, 60, 250, 1300])
-    assert np.bincount(labels[draw_percent(labels, percent, (0, 0))]).tolist() == expected
+    data = Dataset("", {"train": split_of(labels)}, tuple("abcd"))
+    job = SemiSupervised(SemiSupervised.Config()).job(data, percent, run=0)
+    assert np.bincount(labels[job.rows]).tolist() == expected
 
 
 def views_of(toy, pixels, epoch, **settings):
     """At 224 pixels, which come in several pieces, and without normalisation."""
     encoder = toy.encoder()
     encoder.input_size, encoder.mean, encoder.std = None, (0, 0, 0), (1, 1, 1)
-    job = Job("", Split(ArrayImages(pixels)), np.arange(len(pixels)), [], 99, [], (0, 0))
-    views = TrainViews(job, encoder, TrainingSettings(workers=0, **settings), torch.device("cpu"))
-    (batch,) = [torch.cat(list(pieces)) for pieces in views.read(epoch, [job.rows])]
+    job = job_of(len(pixels), 99, split=Split(ArrayImages(pixels)))
+    config = LinearProbe.Config(workers=0, **settings)
+    backbone = FineTuned(encoder, Request(job.split), config, torch.device("cpu"))
+    (batch,) = backbone.inputs(job, [(epoch, job.rows)])
     return (batch * 255).round().permute(0, 2, 3, 1).numpy()
 
 

@@ -17,12 +17,12 @@ from sslbench.data.dataset import ArrayImages, Dataset, Split
 from sslbench.encoders.encoder import Encoder
 from sslbench.evaluation.benchmark import Context
 from sslbench.evaluation.probes import fitting
-from sslbench.evaluation.probes.fitting import Learner
 from sslbench.evaluation.uncertainty import Resampler
 from sslbench.runtime import distributed
 from sslbench.runtime.errors import Interrupted, UsageError
 from sslbench.schema import Model
 from sslbench.training.batch_norm import SyncBatchNorm
+from sslbench.training.trainer import Trainer
 
 KINDS = {"linear": Linear, "fewshot_linear": FewShotLinear, "semisup": SemiSupervised}
 SHARED = {
@@ -65,14 +65,14 @@ def run(name, settings, data=None, network=None, folder=None):
 
 def at_step(number, action):
     """A patch that calls ``action`` before that step of training, and counts the steps."""
-    step = Learner.step
+    step = Trainer.accumulate
 
     def counted(*arguments):
         if mock.call_count == number:
             action()
         return step(*arguments)
 
-    patcher = patch.object(Learner, "step", autospec=True, side_effect=counted)
+    patcher = patch.object(Trainer, "accumulate", autospec=True, side_effect=counted)
     mock = patcher.start()
     return patcher, mock
 
@@ -83,10 +83,10 @@ def terminate():
 
 def trained(name, settings, **options):
     """On the first process: the last weights and losses, the number of test images, and top-1."""
-    with patch.object(fitting, "mark", side_effect=fitting.mark) as mark:
+    with patch.object(fitting, "score_heads", side_effect=fitting.score_heads) as spy:
         outcome = run(name, settings, **options)
-    if mark.called:
-        model, features, _, _, losses, _ = mark.call_args.args
+    if spy.called:
+        model, features, _, _, losses, _ = spy.call_args.args
         return (
             model.state_dict() | {"losses": losses},
             len(features),
