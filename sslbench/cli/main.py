@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from sslbench.cli.inventory import TOPICS, print_datasets, print_topic
-from sslbench.reporting.formats import FORMATS
+from sslbench.reporting import FORMATS
 from sslbench.runtime.errors import Interrupted, RunError, UsageError, unknown_name
 from sslbench.runtime.files import CACHE_VARIABLE, DATA_VARIABLE
 from sslbench.runtime.log import is_rank_zero, log_to_stderr, logger, printable

@@ -1,22 +1,23 @@
 """``sslbench compare`` and ``sslbench.compare``."""
 
+import glob
 import shutil
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import click
 from rich.console import Console
 
-from sslbench.reporting.comparison import build_table
-from sslbench.reporting.formats import FORMATS, SUFFIXES
-from sslbench.reporting.inputs import Files, find_files
-from sslbench.reporting.latex import to_latex
-from sslbench.reporting.markdown import to_markdown
-from sslbench.reporting.records import to_csv, to_json, to_records
-from sslbench.reporting.table import Table
-from sslbench.reporting.terminal import to_terminal
+from sslbench.reporting import FORMATS, SUFFIXES, formats
+from sslbench.reporting.protocols import find_protocols, unfinished_notes
+from sslbench.reporting.published import attach_published
+from sslbench.reporting.rows import add_budgets, group_seeds, make_rows, read_results
+from sslbench.reporting.statistics import judge, summarise
+from sslbench.reporting.table import Column, Protocol, Table
 from sslbench.runtime.errors import UsageError, unknown_name
 from sslbench.runtime.files import write_text
 from sslbench.runtime.log import logger
@@ -25,7 +26,7 @@ from sslbench.schema import read_result
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-_FILE_WIDTH = 80
+Files = str | Path | Iterable[str | Path]
 _NUMBERS = (
     "value", "low", "high", "difference", "difference_low", "difference_high", "p_value", "spread",
     "gap", "budget_epochs", "budget_seconds",
@@ -59,19 +60,12 @@ def compare(
     """
     from pandas import DataFrame
 
-    table = build_table(
-        find_files(files),
-        baseline=baseline,
-        published=published,
-        metrics=metrics,
-        ungroup=ungroup,
-        budget=budget,
-    )
+    table = _build_table(files, baseline, published, metrics, ungroup, budget)
     if format or out:
         _deliver(table, format, out)
     types = dict.fromkeys(_NUMBERS, "float") | {"significant": "boolean"}
     types |= dict.fromkeys(("seeds", "budget_images", "budget_processes"), "Int64")
-    frame = DataFrame(to_records(table)).astype(types)
+    frame = DataFrame(formats.to_records(table)).astype(types)
     frame.attrs["notes"] = table.notes
     return frame
 
@@ -80,37 +74,121 @@ def print_comparison(
     files: Files, *, format: str | None = None, out: str | Path | None = None, **choices: Any
 ) -> None:
     """``compare`` without the frame, and so without pandas. By default it prints the table."""
-    _deliver(build_table(find_files(files), **choices), format, out)
+    _deliver(_build_table(files, **choices), format, out)
+
+
+def _build_table(
+    files: Files,
+    baseline: str | None = None,
+    published: bool = False,
+    metrics: str | Iterable[str] | None = None,
+    ungroup: bool = False,
+    budget: bool = False,
+) -> Table:
+    results, notes = read_results(_find_files(files))
+    protocols = find_protocols(results)
+    if not protocols:
+        why = " ".join(unfinished_notes(results)) or "Run `sslbench evaluate` first."
+        raise UsageError(f"These files hold no finished score. {why}")
+    columns = [column for protocol in protocols for column in _columns(protocol)]
+    if metrics:
+        columns = _chosen(columns, metrics)
+    rows = make_rows(results, columns)
+    if not ungroup:
+        rows, seed_notes = group_seeds(rows, baseline)
+        notes += seed_notes
+    if baseline is not None and baseline not in (names := [row.name for row in rows]):
+        raise unknown_name("baseline", baseline, {*names, *results})
+    for column in columns:
+        judge(column, rows, baseline)
+    notes += summarise(columns, rows)
+    add_budgets(rows)
+    if budget and not any(row.budget for row in rows):
+        notes.append("No budget is known: only checkpoints that were trained here record one.")
+    table = Table(columns, rows, baseline, notes, budget)
+    if published:
+        attach_published(table)
+    table.notes += unfinished_notes(results)
+    return table
+
+
+def _columns(protocol: Protocol) -> list[Column]:
+    scales = protocol.scales
+    headline = {name for score in protocol.scores.values() for name in score.headline}
+    shown = headline & scales.keys() or scales
+    return [Column(protocol, name, *scale, name in shown) for name, scale in scales.items()]
+
+
+def _chosen(columns: list[Column], metrics: str | Iterable[str]) -> list[Column]:
+    """The columns that ``all``, or patterns of ``METRIC``, ``BENCHMARK`` or both, pick."""
+    names = {
+        column: (column.metric, benchmark, f"{benchmark}.{column.metric}", "all")
+        for column in columns
+        for benchmark in [column.protocol.benchmark]
+    }
+    chosen: set[Column] = set()
+    for pattern in metrics.split(",") if isinstance(metrics, str) else metrics:
+        pattern = pattern.strip()
+        matches = [c for c in columns if any(fnmatchcase(name, pattern) for name in names[c])]
+        if not matches:
+            raise unknown_name("metric", pattern, {n for c in columns for n in names[c]})
+        chosen.update(matches)
+    for column in columns:
+        column.is_shown = column in chosen
+    return [column for column in columns if column.is_shown]
+
+
+def _find_files(files: Files) -> list[Path]:
+    """Each file once, with folders listed and wildcards expanded, as Windows shells do not."""
+    found: dict[Path, Path] = {}
+    for given in [files] if isinstance(files, str | Path) else files:
+        for path in _expand(Path(given).expanduser()):
+            found.setdefault(path.resolve(), path)
+    if not found:
+        raise UsageError("No result files were given. Name those that `sslbench evaluate` wrote.")
+    return list(found.values())
+
+
+def _expand(path: Path) -> list[Path]:
+    if path.is_dir():
+        # Hidden files include the ._NAME.json that macOS leaves in archives.
+        inside = sorted(file for file in path.glob("[!.]*.[jJ][sS][oO][nN]") if file.is_file())
+        if not inside:
+            raise UsageError(f"The folder {path} holds no .json files. Name one with results.")
+        return inside
+    if path.exists():
+        return [path]
+    matches = sorted(glob.glob(str(path), recursive=True))  # noqa: PTH207 (may be absolute)
+    if not matches:
+        raise UsageError(f"No file matches {path}. Check the path, or run `sslbench evaluate`.")
+    return [file for match in matches for file in _expand(Path(match))]
 
 
 def _deliver(table: Table, format: str | None, out: str | Path | None) -> None:
     path = Path(out).expanduser() if out else None
     if path is not None:
-        _check_destination(path)
-    format = format or (_format_of(path) if path else "table")
+        _check_destination(path, format)
+    format = format or (SUFFIXES[path.suffix.lower()] if path else "table")
     if format not in FORMATS:
         raise unknown_name("format", format, FORMATS)
     if path is not None:
-        write_text(path, _render(table, format))
+        write_text(path, formats.RENDERERS[format](table))
         logger.info(f"Wrote {path}")
     elif format == "table":
-        _print_table(table)
+        console = Console()
+        text = formats.to_terminal(table, shutil.get_terminal_size().columns)
+        text.plain = text.plain.encode(console.encoding, "replace").decode(console.encoding)
+        console.print(text, end="", soft_wrap=True)
     else:
-        _print_utf8(_render(table, format))
+        # A redirected file is UTF-8 whatever the locale. A notebook's stdout takes only text.
+        content = formats.RENDERERS[format](table)
+        click.echo(content.encode() if hasattr(sys.stdout, "buffer") else content, nl=False)
     if format in ("csv", "json"):
         for note in table.notes:
             logger.info(note)
 
 
-def _format_of(path: Path) -> str:
-    if path.suffix.lower() not in SUFFIXES:
-        raise UsageError(
-            f"The name {path} implies no format. Add --format, or end it in {', '.join(SUFFIXES)}."
-        )
-    return SUFFIXES[path.suffix.lower()]
-
-
-def _check_destination(path: Path) -> None:
+def _check_destination(path: Path, format: str | None) -> None:
     if path.is_dir():
         raise UsageError(f"{path} is a folder. Give --out a file, such as {path / 'report.html'}.")
     holds_scores = False
@@ -118,32 +196,7 @@ def _check_destination(path: Path) -> None:
         holds_scores = path.is_file() and bool(read_result(path))
     if holds_scores:
         raise UsageError(f"{path} is a result file, and would be lost. Give --out another name.")
-
-
-def _render(table: Table, format: str) -> str:
-    if format == "html":
-        from sslbench.reporting.report import to_html  # The others need not wait for jinja2.
-
-        return to_html(table)
-    if format == "table":
-        return to_terminal(table, _FILE_WIDTH).plain
-    return {"markdown": to_markdown, "csv": to_csv, "latex": to_latex, "json": to_json}[format](
-        table
-    )
-
-
-def _print_table(table: Table) -> None:
-    console = Console()
-    text = to_terminal(table, shutil.get_terminal_size().columns)
-    text.plain = text.plain.encode(console.encoding, "replace").decode(console.encoding)
-    console.print(text, end="", soft_wrap=True)
-
-
-def _print_utf8(text: str) -> None:
-    """A redirected file is UTF-8 whatever the locale. A notebook's stdout takes only text."""
-    if hasattr(sys.stdout, "buffer"):
-        sys.stdout.flush()
-        sys.stdout.buffer.write(text.encode())
-        sys.stdout.buffer.flush()
-    else:
-        sys.stdout.write(text)
+    if not format and path.suffix.lower() not in SUFFIXES:
+        raise UsageError(
+            f"The name {path} implies no format. Add --format, or end it in {', '.join(SUFFIXES)}."
+        )

@@ -1,11 +1,322 @@
-"""The names of the output formats, apart so that ``--help`` imports nothing else."""
+"""A table in each format. Only the HTML report needs a module of its own."""
 
-SUFFIXES = {
-    ".txt": "table",
-    ".md": "markdown",
-    ".csv": "csv",
-    ".tex": "latex",
-    ".json": "json",
-    ".html": "html",
+import json
+import re
+import textwrap
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import rich.table
+from rich.cells import cell_len, set_cell_size
+from rich.console import Console, Group, RenderableType
+from rich.padding import Padding
+from rich.text import Text
+
+from sslbench.reporting.escaping import csv_table, latex_text, markdown_text, one_line
+from sslbench.reporting.layout import Entry, Layout, lay_out
+from sslbench.reporting.table import BETTER, Cell, Column, Row, Table
+from sslbench.schema import Budget
+
+_NARROWEST_TERMINAL = 40
+_NAMES_SHARE = 0.45
+# In characters and lines of \footnotesize, on the page of the article class.
+_PAGE_WIDTH, _NAME_WIDTH, _PAGE_LINES = 78, 30, 44
+_PREAMBLE = r"""% Compiles as it is. In a paper with booktabs, \input it or copy its tables.
+\expandafter\ifx\csname @nodocument\endcsname\relax
+  \def\sslbenchend{}
+\else
+  \documentclass{article}\usepackage{booktabs}
+  \def\sslbenchend{\end{document}}\begin{document}
+\fi
+"""
+_TABLE_END = "\n".join([r"\bottomrule", r"\end{tabular}", r"\end{table}", ""])
+_CSV_DETAILS = (
+    "low", "high", "spread", "standing", "difference", "difference_low", "difference_high",
+    "significant", "gap",
+)  # fmt: skip
+
+
+def to_terminal(table: Table, width: int = 80) -> Text:
+    """Lines no wider than ``width``. No name is cut: a long one stands above its numbers."""
+    width = max(width, _NARROWEST_TERMINAL)
+    layout = lay_out(table)
+    dataset = layout.take_out_dataset()
+    parts: list[RenderableType] = [Text(f"Scores on {dataset}", "bold")] if dataset else []
+    names = [cell_len(line.name.label) for line in layout.lines]
+    name_width = max((size for size in names if size <= _NAMES_SHARE * width), default=1)
+    room = width - name_width
+    # Narrow gaps and folded headings are worth it only to keep the table in one piece.
+    spacings = [(2, False), (2, True), (1, True)]
+    gap, fold = next((s for s in spacings if _fits(layout, room, *s)), spacings[0])
+    for panel in layout.panels(lambda part: _fits(part, room, gap, fold)):
+        columns = _text_columns(panel, fold)
+        widths = [name_width, *(min(_width(texts), room - gap) for texts in columns)]
+        parts += [*_panel(panel, columns, widths, gap), Text()]
+    parts += [Text(one_line(note)) for note in layout.notes]
+    console = Console()
+    rendered = console.render_lines(Group(*parts), console.options.update_width(width))
+    lines = [Text().append_tokens((s.text, s.style) for s in segments) for segments in rendered]
+    for line in lines:
+        line.rstrip()
+    return Text("\n").join(lines).append("\n")
+
+
+def _text_columns(layout: Layout, fold: bool) -> list[list[str]]:
+    """Each column from the top: its benchmark, dataset and metric, and its aligned numbers."""
+    levels = [layout.spans(), layout.spans(with_datasets=True)]
+    starts = [{span.start: label for span, label in level.items()} for level in levels]
+    columns = []
+    for index, heading in enumerate(layout.headings):
+        entries = [line.entries[index] for line in layout.lines]
+        # The spread and the marks hang to the right of the number.
+        sizes = [len(entry.text[:1] + entry.text[1:].partition("±")[0]) for entry in entries]
+        room = max(sizes, default=0)
+        texts = [
+            " " * (room - size) + entry.text + entry.mark + entry.letters
+            for size, entry in zip(sizes, entries, strict=True)
+        ]
+        labels = [*(level.get(index, "") for level in starts), heading.metric.label]
+        if fold:
+            labels = [_folded(label, _width(texts)) for label in labels]
+        columns.append(labels + texts)
+    return columns
+
+
+def _folded(label: str, room: int) -> str:
+    """If it needs more room, in two lines, broken at the underscore or space nearest the middle."""
+    breaks = [match.end() for match in re.finditer("[_ ](?=.)", label) if cell_len(label) > room]
+    halves = [[label[:end].rstrip(), label[end:]] for end in breaks]
+    return "\n".join(min(halves, key=_width, default=[label]))
+
+
+def _width(texts: list[str]) -> int:
+    return max(map(cell_len, "\n".join(texts).split("\n")))
+
+
+def _fits(layout: Layout, room: int, gap: int = 2, fold: bool = False) -> bool:
+    return sum(_width(texts) + gap for texts in _text_columns(layout, fold)) <= room
+
+
+def _panel(
+    layout: Layout, columns: list[list[str]], widths: list[int], gap: int
+) -> Iterator[RenderableType]:
+    rows = zip(*columns, strict=True)
+    headings = rich.table.Table.grid()
+    for size in [widths[0], *(gap + width for width in widths[1:])]:
+        headings.add_column(width=size, vertical="bottom")
+    for style in ("bold", "", ""):
+        if any(labels := next(rows)):
+            cells = (Padding.indent(Text(label, overflow="fold"), gap) for label in labels)
+            headings.add_row("", *cells, style=style)
+    yield headings
+    # Not in a rich table, whose cells cannot span columns for a title or a long name.
+    for title, lines in layout.sections:
+        yield Text("-" * (sum(widths) + gap * len(columns)), "dim")
+        if title:
+            yield Text(title, "italic")
+        for (name, entries), texts in zip(lines, rows, strict=False):
+            if is_long := cell_len(name.label) > widths[0]:
+                yield Text(name.label)
+            line = Text(set_cell_size("" if is_long else name.label, widths[0]))
+            for entry, text, width in zip(entries, texts, widths[1:], strict=True):
+                line.append(" " * gap + text.ljust(width), "bold" if entry.is_bold else "")
+            yield line
+
+
+def to_markdown(table: Table) -> str:
+    layout = lay_out(table)
+    headings = [
+        markdown_text(" ".join(filter(None, [h.benchmark, h.dataset, h.metric.label])))
+        for h in layout.headings
+    ]
+    rows = [["model", *headings], [":--", *["--:"] * len(headings)]]
+    for title, lines in layout.sections:
+        if title:
+            rows.append([f"*{markdown_text(title)}*", *[""] * len(headings)])
+        rows += [list(map(_markdown_entry, [name, *entries])) for name, entries in lines]
+    notes = [f"- {markdown_text(note)}" for note in layout.notes]
+    return "\n".join([*(f"| {' | '.join(row)} |" for row in rows), "", *notes, ""])
+
+
+def _markdown_entry(entry: Entry) -> str:
+    text = f"**{entry.text}**" if entry.is_bold else markdown_text(entry.text)
+    letters = entry.letters and f"({entry.letters})"
+    return " ".join(filter(None, [text, markdown_text(entry.mark), letters]))
+
+
+def to_latex(table: Table) -> str:
+    """In booktabs, as a file that compiles alone and also works with ``\\input``."""
+    layout = lay_out(table)
+    room = _PAGE_WIDTH - min(max(len(line.name.text) for line in layout.lines), _NAME_WIDTH)
+    lines = [_PREAMBLE]
+    for panel in layout.panels(lambda part: _fits(part, room)):
+        for page in _latex_pages(panel):
+            lines += [*_latex_head(panel), *page, _TABLE_END]
+    notes = [rf"{latex_text(note)}\par" for note in layout.notes]
+    return "\n".join([*lines, r"{\footnotesize\raggedright", *notes, "}", r"\sslbenchend", ""])
+
+
+def _latex_head(layout: Layout) -> list[str]:
+    benchmarks, datasets = (
+        ["", *(rf"\multicolumn{{{len(s)}}}{{c}}{{{_wrapped(text)}}}" for s, text in spans.items())]
+        for spans in (layout.spans(), layout.spans(with_datasets=True))
+    )
+    return [
+        r"\begin{table}[!ht]",
+        r"\centering\footnotesize\setlength{\tabcolsep}{5pt}",
+        rf"\begin{{tabular}}{{l{'r' * len(layout.headings)}}}",
+        r"\toprule",
+        _latex_row(benchmarks),
+        "".join(rf"\cmidrule(lr){{{span.start + 2}-{span.stop + 1}}}" for span in layout.spans()),
+        _latex_row(datasets),
+        _latex_row(["Model", *(_latex_entry(heading.metric) for heading in layout.headings)]),
+    ]
+
+
+def _latex_pages(layout: Layout) -> list[list[str]]:
+    """The rows of each page. A section that runs over repeats its title."""
+    pages: list[list[str]] = []
+    room = 0
+    for title, lines in layout.sections:
+        italic = rf"\itshape {_wrapped(title, 2 * _NAME_WIDTH)}"
+        title_row = _latex_row([rf"\multicolumn{{{len(layout.headings) + 1}}}{{l}}{{{italic}}}"])
+        for index, (name, entries) in enumerate(lines):
+            if room <= 0:
+                pages.append([])
+                room = _PAGE_LINES
+            if index == 0 or not pages[-1]:
+                pages[-1] += [r"\midrule", title_row] if title else [r"\midrule"]
+            pages[-1].append(_latex_row(list(map(_latex_entry, [name, *entries]))))
+            room -= 1 + len(name.text) // _NAME_WIDTH
+    return pages
+
+
+def _latex_row(cells: list[str]) -> str:
+    return " & ".join(cells) + r" \\"
+
+
+def _latex_entry(entry: Entry) -> str:
+    is_number = entry.value is not None
+    text = latex_text(entry.text).replace("-", "$-$") if is_number else _wrapped(entry.text)
+    if entry.is_bold:
+        text = rf"\textbf{{{text}}}"
+    if not (raised := entry.mark + entry.letters):
+        return text
+    # A short mark takes no room, so that the digits of a column stay aligned.
+    superscript = rf"\textsuperscript{{{raised}}}"
+    return text + (rf"\rlap{{{superscript}}}" if len(raised) <= 2 else superscript)
+
+
+def _wrapped(text: str, width: int = _NAME_WIDTH) -> str:
+    if len(text) <= width:
+        # Braces keep "(" after a rule from being read as its argument.
+        return f"{{{latex_text(text)}}}" if text.startswith("(") else latex_text(text)
+    parts = map(latex_text, textwrap.wrap(text, width))
+    return r"\begin{tabular}[b]{@{}l@{}}" + r"\\".join(parts) + r"\end{tabular}"
+
+
+def to_records(table: Table) -> list[dict[str, Any]]:
+    """One record per row and metric, shown or not. A group's runs follow it."""
+    return [
+        _record(member, column, member.cells[column]) | {"group": row.name if row.runs else None}
+        for row in table.rows + table.published
+        for member in [row, *row.runs]
+        for column in table.columns
+        if column in member.cells
+    ]
+
+
+def _record(row: Row, column: Column, cell: Cell) -> dict[str, Any]:
+    test = cell.test
+    is_reference = row.name == column.reference
+    return {
+        "model": row.name,
+        "benchmark": column.protocol.benchmark,
+        "dataset": column.protocol.dataset,
+        "metric": column.metric,
+        "value": cell.metric.value,
+        "low": cell.metric.low,
+        "high": cell.metric.high,
+        "difference": cell.difference,
+        "significant": test.is_significant if test else False if is_reference else None,
+        "reference": None if cell.difference is None else column.reference,
+        "difference_low": test and test.low,
+        "difference_high": test and test.high,
+        "p_value": test and test.p_value,
+        "standing": cell.standing,
+        "unit": column.unit,
+        "better": BETTER.get(column.direction),
+        "variant": column.protocol.variant.strip("()") or None,
+        "kind": row.kind,
+        "seeds": len(cell.seeds) or None,
+        "spread": cell.spread,
+        "gap": cell.gap,
+        "source": cell.source,
+        **_budget(row),
+        "notes": row.caveats + column.notes + cell.notes,
+    }
+
+
+def _budget(row: Row) -> dict[str, Any]:
+    return {f"budget_{key}": getattr(row.budget, key, None) for key in Budget.model_fields}
+
+
+def to_csv(table: Table) -> str:
+    """A line per model: the values and averages, then the details that any value has."""
+    rows, shown = table.rows + table.published, table.shown
+    records = [{c: _record(row, c, row.cells[c]) for c in shown if c in row.cells} for row in rows]
+
+    def field(column: Column, key: str) -> list[Any]:
+        return [record[column][key] if column in record else None for record in records]
+
+    budget_keys = list(_budget(rows[0])) if table.shows_budget else []
+    columns = [("model", [row.name for row in rows])]
+    columns += [(column.label, field(column, "value")) for column in shown]
+    optional: list[tuple[str, list[Any]]] = [
+        ("average", [row.average for row in rows]),
+        ("mean rank", [row.mean_rank for row in rows]),
+        ("seeds", [len(row.runs) or None for row in rows]),
+        *((key, [_budget(row)[key] for row in rows]) for key in budget_keys),
+        *((f"{c.label} {key}", field(c, key)) for c in shown for key in _CSV_DETAILS),
+        ("notes", [_notes(row, shown) or None for row in rows]),
+    ]
+    columns += [(name, values) for name, values in optional if set(values) != {None}]
+    lines = zip(*([name, *values] for name, values in columns), strict=True)
+    return csv_table(map(_for_spreadsheet, line) for line in lines)
+
+
+def _notes(row: Row, columns: list[Column]) -> str:
+    places: dict[str, dict[str, None]] = {}
+    for column in columns:
+        protocol = column.protocol
+        if column in row.cells:
+            notes = column.notes + row.cells[column].notes
+        else:
+            score = row.unfinished(protocol)
+            notes = [f"{score.status.capitalize()}: {score.reason}"] if score else []
+        for note in notes:
+            places.setdefault(note, {})[f"{protocol.benchmark} {protocol.data_label}"] = None
+    placed = [f"[{', '.join(where)}] {note}" for note, where in places.items()]
+    return " ".join(row.caveats + placed)
+
+
+def _for_spreadsheet(value: Any) -> Any:
+    if isinstance(value, float):
+        return round(value, 4) if abs(value) >= 0.1 else float(f"{value:.4g}")
+    return one_line(value) if isinstance(value, str) else value
+
+
+def _to_html(table: Table) -> str:
+    from sslbench.reporting.report import to_html  # The others need not wait for matplotlib.
+
+    return to_html(table)
+
+
+RENDERERS: dict[str, Callable[[Table], str]] = {
+    "table": lambda table: to_terminal(table).plain,
+    "markdown": to_markdown,
+    "csv": to_csv,
+    "latex": to_latex,
+    "json": lambda table: json.dumps(to_records(table), indent=2) + "\n",
+    "html": _to_html,
 }
-FORMATS = tuple(SUFFIXES.values())

@@ -1,18 +1,18 @@
 """Which scores may be ranked together, and what a reader must be told of the rest."""
 
 import json
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
 
-from sslbench.reporting.table import Protocol
+from sslbench.reporting.table import BETTER, Protocol, task_of
 from sslbench.runtime.errors import UsageError
 from sslbench.runtime.settings import flatten
 from sslbench.schema import Result, Score
 
+_IDENTITY = ("version", "fingerprint", "settings")
 _MOST_REASONS = 3
 T = TypeVar("T")
-
 
 STANDARD: dict[str, Any] = {
     "mean": [0.485, 0.456, 0.406],
@@ -21,49 +21,43 @@ STANDARD: dict[str, Any] = {
 }
 """The conditions of the published protocols. Any other is standard when it is not set."""
 
-
-class _Departure(NamedTuple):
-    """A condition in which one score differs from the others of its protocol."""
-
-    key: str
-    own: Any
-    usual: Any
-    """None where it is not set, or where the others have no one value."""
+_Departure = tuple[str, Any, Any]
+"""A condition, a score's value of it, and the others' value: None if they have no one value."""
 
 
 def find_protocols(results: Mapping[str, Result]) -> list[Protocol]:
     """Every finished score under its protocol, with each benchmark's datasets side by side."""
-    found: dict[str, dict[str, dict[Hashable, Protocol]]] = defaultdict(lambda: defaultdict(dict))
+    found: dict[str, dict[str, list[Protocol]]] = defaultdict(lambda: defaultdict(list))
     for name, result in results.items():
         for score in result.scores:
-            if score.status != "ok":
-                continue
-            key = (score.version, score.fingerprint, _frozen(score.settings))
-            variants = found[score.benchmark][score.dataset]
-            protocol = variants.setdefault(key, Protocol(score.benchmark, score.dataset))
-            if protocol.scores.setdefault(name, score) is not score:
-                raise UsageError(
-                    f"The file of '{name}' holds {score.benchmark} on {score.dataset} twice, with "
-                    "the same settings. Delete one of the two."
-                )
-    protocols: list[Protocol] = []
-    for datasets in found.values():
-        for variants in datasets.values():
-            _tell_apart(list(variants.values()))
-            protocols += variants.values()
-    return protocols
+            if score.status == "ok":
+                _add(name, score, found[score.benchmark][score.dataset])
+    tasks = [variants for datasets in found.values() for variants in datasets.values()]
+    for variants in tasks:
+        if len(variants) > 1:
+            _tell_apart(variants)
+    return [protocol for variants in tasks for protocol in variants]
 
 
-def _frozen(value: Any) -> Hashable:
-    """Hashable, and equal whatever the order of keys or the spelling of 1 and 1.0."""
-    if isinstance(value, dict):
-        return frozenset((key, _frozen(item)) for key, item in value.items())
-    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+def _add(name: str, score: Score, variants: list[Protocol]) -> None:
+    scales = {key: (metric.unit, metric.direction) for key, metric in score.metrics.items()}
+    for protocol in variants:
+        other = protocol.example
+        agrees = all(protocol.scales.get(key, scale) == scale for key, scale in scales.items())
+        if agrees and all(getattr(score, key) == getattr(other, key) for key in _IDENTITY):
+            break
+    else:
+        variants.append(protocol := Protocol(score.benchmark, score.dataset))
+    if name in protocol.scores:
+        raise UsageError(
+            f"The file of '{name}' holds {protocol.task} twice, with the same settings. "
+            "Delete one of the two."
+        )
+    protocol.scores[name] = score
+    protocol.scales |= scales
 
 
 def _tell_apart(variants: list[Protocol]) -> None:
-    if len(variants) == 1:
-        return
     choices = [
         flatten(score.settings) | {"version": score.version, "data fingerprint": score.fingerprint}
         for score in (protocol.example for protocol in variants)
@@ -71,13 +65,13 @@ def _tell_apart(variants: list[Protocol]) -> None:
     differing = _differing_keys(choices)
     for number, (protocol, chosen) in enumerate(zip(variants, choices, strict=True), start=1):
         protocol.variant = f"({number})"
-        if fingerprint := protocol.example.fingerprint:
-            chosen["data fingerprint"] = short_hash(fingerprint)
-        else:
-            del chosen["data fingerprint"]
-        facts = (
-            describe({key: chosen[key]}) if key in chosen else f"no {key}" for key in differing
-        )
+        if fingerprint := chosen.pop("data fingerprint"):
+            chosen["data fingerprint"] = short_hash(str(fingerprint))
+        facts = [describe({k: chosen[k]}) if k in chosen else f"no {k}" for k in differing]
+        for metric, (unit, direction) in protocol.scales.items():
+            if len({other.scales[metric] for other in variants if metric in other.scales}) > 1:
+                way = f"{BETTER[direction]} is better" if direction else "not ranked"
+                facts.append(f"{metric} in {unit or 'no unit'} ({way})")
         protocol.notes.append(
             f"{protocol.label} is ranked apart, as the protocols differ. It has {', '.join(facts)}."
         )
@@ -85,7 +79,7 @@ def _tell_apart(variants: list[Protocol]) -> None:
 
 def _differing_keys(mappings: list[dict[str, Any]]) -> list[str]:
     keys = dict.fromkeys(key for mapping in mappings for key in mapping)
-    return [key for key in keys if len({_frozen(mapping.get(key)) for mapping in mappings}) > 1]
+    return [key for key in keys if any(own.get(key) != mappings[0].get(key) for own in mappings)]
 
 
 def short_hash(digest: str) -> str:
@@ -139,19 +133,18 @@ def _departures(protocol: Protocol) -> dict[str, list[_Departure]]:
             usual = majority(list(values.values()))
         for name, own in values.items():
             if own != usual and own is not None:
-                departures[name].append(_Departure(key, own, usual))
+                departures[name].append((key, own, usual))
     return departures
 
 
 def majority(values: list[T]) -> T | None:
     """The value that more than half have, if there is one."""
-    [(commonest, count)] = Counter(map(_frozen, values)).most_common(1)
-    return next(v for v in values if _frozen(v) == commonest) if 2 * count > len(values) else None
+    return next((value for value in values if 2 * values.count(value) > len(values)), None)
 
 
 def _sentence(departures: list[_Departure]) -> str:
-    own = describe({d.key: d.own for d in departures})
-    usual = describe({d.key: d.usual for d in departures if d.usual is not None})
+    own = describe({key: own for key, own, _ in departures})
+    usual = describe({key: usual for key, _, usual in departures if usual is not None})
     return f"Run with {own}, " + (f"where others have {usual}." if usual else "unlike others.")
 
 
@@ -178,7 +171,7 @@ def unfinished_notes(results: Mapping[str, Result]) -> list[str]:
         for score in result.scores:
             if score.status != "ok":
                 reason = (score.reason or "no reason is recorded").rstrip(".")
-                models[score.status, f"{score.benchmark} on {score.dataset}", reason][name] = None
+                models[score.status, task_of(score), reason][name] = None
     reasons: dict[tuple[str, str], dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for (status, what, reason), names in models.items():
         whom = "all models" if len(names) == len(results) > 1 else ", ".join(names)

@@ -1,6 +1,6 @@
 """Published scores, beside measurements of the same protocol on the same data.
 
-Each source is a pair of files in ``benchmarks/published``: its scores, and their settings.
+Each source is a pair of files in ``benchmarks/published``: its percentages, and their settings.
 """
 
 import csv
@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import yaml
 
 from sslbench.releases import RELEASES
-from sslbench.reporting.inputs import unused_name
 from sslbench.reporting.protocols import STANDARD
+from sslbench.reporting.rows import unused_name
 from sslbench.reporting.table import Cell, Column, Protocol, Row, Table
 from sslbench.runtime.settings import Settings, flatten
 from sslbench.schema import Metric, Model
@@ -56,7 +56,7 @@ class Source(Settings):
 
     def cells(self, column: Column) -> Iterator[tuple[_Model, Cell]]:
         for line in self.lines_of(column.protocol):
-            if line["metric"] == column.metric:
+            if line["metric"] == column.metric and column.unit == "%":
                 fields = {key: line[key] for key in _Model._fields if key in line}
                 notes = [f"Published in {line['source']}."]
                 notes += [n["text"] for n in self.notes if n["where"].items() <= line.items()]

@@ -3,29 +3,39 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from sslbench.reporting.statistics import ALPHA, Difference
-from sslbench.schema import COLLAPSED_SHARE, Budget, Metric, Result, Score
+from sslbench.schema import COLLAPSED_SHARE, Budget, Metric, Model, Result, Score
 
-Standing = Literal["best", "tied", "worse", "untested"]
+ALPHA = 0.05
+BETTER = {1: "higher", -1: "lower"}
+
+
+def task_of(score: Score) -> str:
+    return f"{score.benchmark} on {score.dataset}"
 
 
 @dataclass(eq=False)
 class Protocol:
-    """The scores, by model, that share a benchmark, version, data and settings.
+    """The scores, by model, that share a benchmark, version, data, settings and units.
 
     Attributes:
+        scales: each metric's unit and direction.
         variant: a number in brackets when that benchmark and dataset have several protocols.
     """
 
     benchmark: str
     dataset: str
     scores: dict[str, Score] = field(default_factory=dict)
+    scales: dict[str, tuple[str, int]] = field(default_factory=dict)
     variant: str = ""
     notes: list[str] = field(default_factory=list)
 
     @property
     def example(self) -> Score:
         return next(iter(self.scores.values()))
+
+    @property
+    def task(self) -> str:
+        return task_of(self.example)
 
     @property
     def data_label(self) -> str:
@@ -41,30 +51,39 @@ class Column:
     """One metric of a protocol.
 
     Attributes:
+        direction: 1 if higher is better, -1 if lower is, and 0 if it is not ranked.
         reference: the row that differences are taken from: the baseline, else the leader.
     """
 
     protocol: Protocol
     metric: str
     unit: str
+    direction: int
     is_shown: bool
     reference: str | None = None
-
-    @property
-    def is_ranked(self) -> bool:
-        """Only percentages are better when higher; an effective rank or a count is not."""
-        return self.unit == "%"
 
     @property
     def label(self) -> str:
         return f"{self.protocol.benchmark} {self.protocol.data_label} {self.metric}"
 
+    @property
+    def notes(self) -> list[str]:
+        lower = [f"Lower {self.metric} is better."] if self.direction < 0 else []
+        return self.protocol.notes + lower
+
+    def cells(self, rows: list["Row"]) -> dict["Row", "Cell"]:
+        """Of the rows that have one: the best first or, without a direction, the highest."""
+        cells = [(row, row.cells[self]) for row in rows if self in row.cells]
+        return dict(sorted(cells, key=lambda item: -(self.direction or 1) * item[1].metric.value))
+
 
 @dataclass(frozen=True)
-class Verdict:
-    """A tested difference, with its p-value after Holm's correction."""
+class Difference:
+    """One score minus another, with its 95% interval and its two-sided p-value."""
 
-    test: Difference
+    value: float
+    low: float
+    high: float
     p_value: float
 
     @property
@@ -80,7 +99,7 @@ class Cell:
         seeds: the runs' values when ``metric`` is their mean, and ``spread`` their deviation.
         is_collapsed: its features had collapsed, so it is neither tested nor ranked.
         is_doubtful: leading, or tying with the leader, says nothing in its favour.
-        difference, verdict: against the column's reference.
+        difference, test: against the column's reference, after Holm's correction.
         published, source: the published value of the same release, and where it was printed.
     """
 
@@ -89,9 +108,9 @@ class Cell:
     spread: float | None = None
     is_collapsed: bool = False
     is_doubtful: bool = False
-    standing: Standing | None = None
+    standing: Literal["best", "tied", "worse", "untested"] | None = None
     difference: float | None = None
-    verdict: Verdict | None = None
+    test: Difference | None = None
     published: float | None = None
     source: str | None = None
     notes: list[str] = field(default_factory=list)
@@ -121,9 +140,13 @@ class Row:
     notes: list[str] = field(default_factory=list)
 
     @property
+    def models(self) -> list[Model]:
+        return [result.model for result in self.results.values()]
+
+    @property
     def caveats(self) -> list[str]:
         """The footnotes of the model itself, whatever the benchmark."""
-        models = [result.model for result in self.results.values()]
+        models = self.models
         caveats = [f"Caveat: {model.caveat.rstrip('.')}." for model in models if model.caveat]
         caveats += [f"Its training started from the weights {m.init}." for m in models if m.init]
         if count := sum(model.has_collapsed for model in models):
@@ -134,25 +157,20 @@ class Row:
 
     def unfinished(self, protocol: Protocol) -> Score | None:
         """The skipped or failed score, if any, that explains an empty cell."""
-        for result in self.results.values():
-            for score in result.scores:
-                pair = (score.benchmark, score.dataset)
-                if score.status != "ok" and pair == (protocol.benchmark, protocol.dataset):
-                    return score
-        return None
+        scores = (score for result in self.results.values() for score in result.scores)
+        return next((s for s in scores if s.status != "ok" and task_of(s) == protocol.task), None)
 
 
 @dataclass
 class Table:
     """``rows`` are measured, and ordered best first. ``columns`` include those not shown."""
 
-    protocols: list[Protocol]
     columns: list[Column]
     rows: list[Row]
-    published: list[Row]
     baseline: str | None
     notes: list[str]
-    shows_budget: bool = False
+    shows_budget: bool
+    published: list[Row] = field(default_factory=list)
 
     @property
     def shown(self) -> list[Column]:

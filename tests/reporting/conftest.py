@@ -1,5 +1,7 @@
 """Made-up result files, whose resamples have a known spread."""
 
+import csv
+import io
 import json
 import zlib
 from pathlib import Path
@@ -62,6 +64,17 @@ def records(cli):
 @pytest.fixture
 def by_model(records):
     return lambda *words: {record["model"]: record for record in records(*words)}
+
+
+@pytest.fixture
+def sheet(cli):
+    """The CSV's lines by model."""
+
+    def run(*options):
+        text = cli("compare", "results", "--format", "csv", *options).stdout
+        return {row["model"]: row for row in csv.DictReader(io.StringIO(text))}
+
+    return run
 
 
 @pytest.fixture

@@ -1,5 +1,3 @@
-import csv
-import io
 import subprocess
 import sys
 from pathlib import Path
@@ -8,16 +6,7 @@ from unittest.mock import Mock
 import pytest
 
 import sslbench
-from sslbench.reporting import ranking
-
-
-@pytest.fixture
-def sheet(cli):
-    def run(*options):
-        text = cli("compare", "results", "--format", "csv", *options).stdout
-        return {row["model"]: row for row in csv.DictReader(io.StringIO(text))}
-
-    return run
+from sslbench.reporting import statistics
 
 
 def test_ties_with_the_leader(result, score, by_model):
@@ -90,7 +79,7 @@ def test_averages_and_mean_ranks_by_hand(result, score, sheet, words):
         result(
             name,
             score({"top1_k20": knn, "top5_k20": 99}, headline=["top1_k20"]),
-            score(knn, dataset="mean_of_8"),
+            score(knn, dataset="mean_of_8", coverage="complete"),
             score({"nmi": nmi, "ari": ari, "k": {"value": 1000, "unit": "clusters"}}, "deepdpm"),
             score({"rankme": {"value": rank, "unit": ""}}, "rank"),
             *([score(1, dataset="cars")] if name != "c" else []),
@@ -100,6 +89,19 @@ def test_averages_and_mean_ranks_by_hand(result, score, sheet, words):
     assert summary == {"a": (60, 1.5), "b": (60, 1.5), "c": (27.5, 3)}
     assert "rank pets rankme standing" not in rows["a"]
     assert "same protocol: knn on cars." in words()
+
+
+@pytest.mark.parametrize(
+    ("third", "average"),
+    [
+        ({"dataset": "animals", "mean_of": ["pets", "cars"]}, 60),
+        ({"dataset": "mean_of_8", "coverage": "subset"}, 60),
+        ({"dataset": "mean_of_8", "coverage": "custom"}, 40),
+    ],
+)
+def test_only_a_mean_over_datasets_is_left_out_of_the_average(result, score, sheet, third, average):
+    result("a", score(80), score(40, dataset="cars"), score(0, **third))
+    assert float(sheet()["a"]["average"]) == average
 
 
 def test_footnotes_and_unfinished_scores(result, score, words):
@@ -271,8 +273,8 @@ def test_python_prints_only_when_asked(result, score, capsys):
 def test_a_table_tests_each_model_once_and_not_each_pair(result, score, words, monkeypatch):
     for i in range(30):
         result(f"m{i}", score(50 + i))
-    counted = Mock(wraps=ranking.seed_test)
-    monkeypatch.setattr(ranking, "seed_test", counted)
+    counted = Mock(wraps=statistics.paired_test)
+    monkeypatch.setattr(statistics, "paired_test", counted)
     words()
     assert counted.call_count == 29
 
@@ -284,4 +286,4 @@ def test_the_command_imports_nothing_heavy(result, score):
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "pydantic" in imported
-    assert not imported & {"torch", "numpy", "pandas", "scipy", "jinja2"}
+    assert not imported & {"torch", "numpy", "pandas", "scipy", "jinja2", "matplotlib"}

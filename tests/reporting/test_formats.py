@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from rich.cells import cell_len
 
+from sslbench.reporting import FORMATS
 from sslbench.reporting.escaping import markdown_text, one_line
-from sslbench.reporting.formats import FORMATS
 
 AWKWARD = [
-    "=1+1", "@home", "-2+3", "[bold red]x[/]", "a|b *c* _d_ `e` :smile:", "<i>x</i> &amp;",
-    r"50% $x$ #1 {a}^~\relax", "*star", "(round) a--b", "naïve 模型", 'say "a, b"',
-    "two\nlines\x1b[2J",
+    "=1+1", "@SUM(A1)", "-2+3+cmd|x", "[bold red]x[/]", "a|b *c* _d_ `e` :smile:",
+    "<i>x</i> &amp;", r"50% $x$ #1 {a}^~\relax", "*star", "(round) a--b",
+    "naïve 模型", 'say "a, b"', "two\nlines\x1b[2J",
 ]  # fmt: skip
 HEADLINES = {
     "knn": "top1_k20", "kmeans": "nmi", "svm": "map_full", "retrieval": "map",

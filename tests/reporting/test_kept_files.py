@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import sslbench
-from sslbench.reporting.formats import FORMATS
+from sslbench.reporting import FORMATS
 from sslbench.schema import Metric, Model, Score, add_score, read_result
 
 KEPT = Path(__file__).parent / "schema1"

@@ -32,6 +32,11 @@ def test_a_release_that_was_run_otherwise_gets_no_gap(result, score, by_model, w
     assert "No gap where shrunk ran with another input_size." in words("--published")
 
 
+def test_published_percentages_stay_away_from_another_unit(result, score, by_model):
+    result("mine", score({"top1_k20": {"value": 0.57, "unit": ""}}, **KNN), release="obow-200ep")
+    assert [(name, r["gap"]) for name, r in by_model("--published").items()] == [("mine", None)]
+
+
 def test_selas_gap_belongs_to_the_file_that_the_paper_ran(result, score, by_model):
     for release in ("sela-v2-400ep", "sela-v2-400ep-2x224"):
         result(release, score(67, **KNN), release=release)

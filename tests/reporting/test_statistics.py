@@ -4,8 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from sslbench.reporting.ranking import judge
-from sslbench.reporting.statistics import holm, paired_test, seed_test
+from sslbench.reporting.statistics import holm, judge, paired_test
 from sslbench.reporting.table import Cell, Column, Protocol, Row
 from sslbench.schema import Metric
 
@@ -24,10 +23,10 @@ def test_what_cannot_be_tested_is_not():
         assert paired_test(a, Metric(value=0, resamples=resamples)) is None
 
 
-def test_seed_test_is_welchs_when_the_test_sample_adds_nothing():
+def test_a_test_of_seeds_is_welchs_when_the_test_sample_adds_nothing():
     a, b = [80.0, 82.0, 85.0], [78.0, 79.0, 79.5, 77.0]
     means = [Metric(value=np.mean(seeds), resamples=[0, 0]) for seeds in (a, b)]
-    test, welch = seed_test(*means, a, b), stats.ttest_ind(a, b, equal_var=False)
+    test, welch = paired_test(*means, a, b), stats.ttest_ind(a, b, equal_var=False)
     assert test.p_value == pytest.approx(welch.pvalue)
     assert (test.low, test.high) == pytest.approx(tuple(welch.confidence_interval()))
 
@@ -46,7 +45,7 @@ def test_leaving_tests_unmade_never_lowers_a_p_value(made, unmade):
 @pytest.mark.parametrize("models", [2, 9])
 def test_equally_good_models_are_all_tied_19_times_in_20(models):
     rng = np.random.default_rng(0)
-    column = Column(Protocol("knn", "pets"), "top1", "%", is_shown=True)
+    column = Column(Protocol("knn", "pets"), "top1", "%", direction=1, is_shown=True)
     weights = rng.multinomial(300, [1 / 300] * 300, size=200).T / 3
     false_alarms = 0
     for _ in range(1000):
@@ -67,5 +66,5 @@ def test_equally_good_groups_of_three_seeds_rarely_differ(seed_noise):
     for _ in range(2000):
         seeds = rng.normal(size=(2, 3)) * seed_noise + rng.normal(size=(2, 1))
         a, b = (Metric(value=s.mean(), resamples=rng.normal(size=200).tolist()) for s in seeds)
-        false_alarms += seed_test(a, b, *seeds.tolist()).p_value < 0.05
+        false_alarms += paired_test(a, b, *seeds.tolist()).p_value < 0.05
     assert 60 <= false_alarms <= 130

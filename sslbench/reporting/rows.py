@@ -1,0 +1,215 @@
+"""A table's rows: a name for each file, one row for a group of seeds, and training budgets."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Container, Hashable, Iterable, Mapping
+from os.path import commonprefix
+from pathlib import Path
+from statistics import fmean, stdev
+
+from sslbench.reporting.escaping import one_line
+from sslbench.reporting.protocols import caveats, majority
+from sslbench.reporting.statistics import paired_test
+from sslbench.reporting.table import Cell, Column, Row
+from sslbench.schema import Budget, Metric, Model, Result, read_result
+
+# Batches of different sizes leave different numbers of images out of an epoch.
+_EQUAL_BUDGETS_WITHIN = 1.05
+
+
+def read_results(paths: list[Path]) -> tuple[dict[str, Result], list[str]]:
+    """Results by name, and a note for each name that had to be told apart by its file."""
+    results = [read_result(path) for path in paths]
+    names = [one_line(result.model.name) for result in results]
+    models, stems = Counter(names), Counter(zip(names, (p.stem for p in paths), strict=True))
+    named: dict[str, Result] = {}
+    # Without the folders that all share, so that no report shows one machine's paths.
+    shared = len(commonprefix([path.resolve().parts for path in paths]))  # noqa: RUF071
+    for name, path, result in zip(names, paths, results, strict=True):
+        if models[name] > 1:
+            short = "/".join(path.resolve().parts[shared:])
+            place = path.stem if stems[name, path.stem] == 1 else short
+            name = f"{name} ({one_line(place)})"
+        named[unused_name(name, named)] = result
+    notes = [
+        f"{count} files name their model '{name}'. Each has its own row, with its file in brackets."
+        for name, count in models.items()
+        if count > 1
+    ]
+    return named, notes
+
+
+def unused_name(name: str, taken: Container[str]) -> str:
+    while name in taken:
+        name += "'"
+    return name
+
+
+def make_rows(results: Mapping[str, Result], columns: list[Column]) -> list[Row]:
+    rows = {name: Row(name, "model", {name: result}) for name, result in results.items()}
+    notes = caveats(dict.fromkeys(column.protocol for column in columns))
+    for column in columns:
+        for name, score in column.protocol.scores.items():
+            if metric := score.metrics.get(column.metric):
+                if score.fingerprint is None:
+                    metric.resamples = None
+                rows[name].cells[column] = Cell(
+                    metric,
+                    is_collapsed=score.collapsed,
+                    is_doubtful=score.collapsed or results[name].model.has_collapsed,
+                    notes=notes[column.protocol, name],
+                )
+    return list(rows.values())
+
+
+def group_seeds(rows: list[Row], baseline: str | None) -> tuple[list[Row], list[str]]:
+    """The rows with each group in place of its runs, and notes. A baseline's group stays apart."""
+    candidates: dict[Hashable, list[Row]] = defaultdict(list)
+    codes: dict[str | None, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for row in rows:
+        [model] = row.models
+        is_run = model.group is not None and model.seed is not None
+        candidates[(model.group, model.code, _stage(model)) if is_run else row].append(row)
+        codes[model.group][_code_label(model.code)].append(row.name)
+    notes = [
+        f"The runs of '{group}' are kept apart, as their method's code is not the same: "
+        + "; ".join(f"{', '.join(runs)} ({code})" for code, runs in by_code.items())
+        + "."
+        for group, by_code in codes.items()
+        if group and len(by_code) > 1
+    ]
+    names = {row.name for row in rows}
+    stages = Counter(runs[0].models[0].group or "" for runs in candidates.values() if len(runs) > 1)
+    labels = _short_labels(stages, names)
+    grouped = []
+    for runs in candidates.values():
+        model = runs[0].models[0]
+        group = model.group or ""
+        if len(runs) == 1 or any(run.name == baseline for run in runs):
+            grouped += runs
+        elif len({run.models[0].seed for run in runs}) < len(runs):
+            grouped += runs
+            notes.append(f"The runs of '{group}' are not grouped, as a seed is repeated.")
+        else:
+            name = labels[group] + (f" ({_stage(model)})" if stages[group] > 1 else "")
+            if (shared := _name_without_seed(runs)) and shared not in names:
+                name = shared
+            if len(codes[group]) > 1:
+                name += f" ({_code_label(model.code)})"
+            name = unused_name(one_line(name), names)
+            names.add(name)
+            grouped.append(_group(name, runs))
+    return grouped, notes
+
+
+def _code_label(code: str | None) -> str:
+    return "code " + "+".join(part[:6] for part in code.split("+")) if code else "code not recorded"
+
+
+def _name_without_seed(runs: list[Row]) -> str | None:
+    """``small-swav`` for ``small-swav-seed0`` and ``small-swav-seed1``, as a sweep names them."""
+    stems = set()
+    for run in runs:
+        words = run.name.split("-")
+        if (seed := f"seed{run.models[0].seed}") not in words:
+            return None
+        stems.add("-".join(word for word in words if word != seed))
+    return stems.pop() if len(stems) == 1 else None
+
+
+def _short_labels(groups: Iterable[str], taken: set[str]) -> dict[str, str]:
+    """Without the hash that ends a group's label, where the rest tells it from all others."""
+    short = {group: re.sub(r" #[0-9a-f]+$", "", group) for group in groups}
+    uses = Counter([*short.values(), *taken])
+    return {group: label if uses[label] == 1 else group for group, label in short.items()}
+
+
+def _stage(model: Model) -> str:
+    """What tells checkpoints of one run apart."""
+    step = model.step or (model.history or [{}])[-1].get("step")
+    parts = [model.branch, model.pooling, step and f"step {step:.0f}"]
+    return ", ".join(part for part in parts if part)
+
+
+def _group(name: str, runs: list[Row]) -> Row:
+    group = Row(name, "group", runs=runs)
+    for run in runs:
+        run.kind = "run"
+        group.results |= run.results
+    for column in dict.fromkeys(column for run in runs for column in run.cells):
+        cells = [run.cells[column] for run in runs if column in run.cells]
+        mean = group.cells[column] = _mean([cell.metric for cell in cells])
+        mean.notes = list(dict.fromkeys(note for cell in cells for note in cell.notes))
+        mean.is_doubtful = any(cell.is_doubtful for cell in cells)
+        mean.is_collapsed = all(cell.is_collapsed for cell in cells)
+        if collapsed := sum(cell.is_collapsed for cell in cells) % len(cells):
+            mean.notes.append(f"Features have collapsed in {collapsed} of the {len(cells)} seeds.")
+        if len(cells) < len(runs):
+            mean.notes.append(f"Only {len(cells)} of the {len(runs)} seeds have this score.")
+    return group
+
+
+def _mean(metrics: list[Metric]) -> Cell:
+    seeds = [metric.value for metric in metrics]
+    if len(metrics) == 1:
+        return Cell(metrics[0], seeds)
+    mean = Metric(value=fmean(seeds), unit=metrics[0].unit, better=metrics[0].better)
+    resamples = [metric.resamples or [] for metric in metrics]
+    if len(set(map(len, resamples))) == 1:
+        mean.resamples = list(map(fmean, zip(*resamples, strict=True)))
+    # The mean's interval is that of its difference from a constant zero.
+    zero = Metric(value=0, resamples=[0.0] * len(mean.resamples or []))
+    if interval := paired_test(mean, zero, seeds):
+        mean.low, mean.high = interval.low, interval.high
+        if mean.unit == "%":
+            is_signed = any(metric.low is None or metric.low < 0 for metric in metrics)
+            mean.low = interval.low if is_signed else max(interval.low, 0.0)
+            mean.high = min(interval.high, 100.0)
+    return Cell(mean, seeds, stdev(seeds))
+
+
+def add_budgets(rows: list[Row]) -> None:
+    """Give rows what their training spent, and a footnote where that makes them unequal."""
+    for row in rows:
+        for member in (row, *row.runs):
+            member.budget = _budget(member.models)
+    trained = {row: row.budget for row in rows if row.budget}
+    by_images = all(budget.images for budget in trained.values())
+    amounts = {row: (b.images if by_images else b.epochs) or 0 for row, b in trained.items()}
+    knows_views = all(budget.views for budget in trained.values())
+
+    levels: dict[Row, tuple[float, str | None]] = {}
+    floor = 0.0
+    for row in sorted(amounts, key=amounts.__getitem__):
+        floor = amounts[row] if amounts[row] > floor * _EQUAL_BUDGETS_WITHIN else floor
+        levels[row] = floor, trained[row].views if knows_views else None
+    if len(set(levels.values())) < 2:
+        return
+    commonest = majority(list(levels.values()))
+    usual = [row for row, level in levels.items() if level == commonest]
+    others = f", where most have {_in_words(trained[usual[0]])}" if usual else ""
+    for row, budget in trained.items():
+        if row not in usual:
+            row.notes.append(f"Training budgets are unequal: this had {_in_words(budget)}{others}.")
+
+
+def _budget(models: list[Model]) -> Budget | None:
+    """The seeds of a group differ only in time and device. A history tells at least the epochs."""
+    known = [
+        model.budget or Budget(epochs=epochs)
+        for model in models
+        if (epochs := (model.history or [{}])[-1].get("epoch")) or model.budget
+    ]
+    if not known:
+        return None
+    seconds = [budget.seconds for budget in known if budget.seconds is not None]
+    devices = ", ".join(sorted({budget.device for budget in known if budget.device}))
+    changes = {"seconds": fmean(seconds) if seconds else None, "device": devices or None}
+    return max(known, key=lambda budget: budget.images or 0).model_copy(update=changes)
+
+
+def _in_words(budget: Budget) -> str:
+    epochs = f"{budget.epochs or 0:.4g} epoch{'' if budget.epochs == 1 else 's'}"
+    details = [f"{budget.images:,} images"] if budget.images else []
+    details += [f"views {budget.views}"] if budget.views else []
+    return epochs + (f" ({', '.join(details)})" if details else "")
