@@ -8,6 +8,8 @@ from types import SimpleNamespace
 
 from sslbench.runtime.log import printable
 
+# After + - or @, only a call "(", a program "|" or another file "!", "#" can do harm.
+_FORMULA = re.compile(r"\s*(=|[-+@].*[(|!#])", re.DOTALL)
 # An underscore between two letters or digits is plain text in Markdown.
 _MARKDOWN_SPECIAL = re.compile(r"[\\`*\[\]|<>&~$]|(?<![^\W_])_|_(?![^\W_])|:(?=//)")
 _MARKDOWN_ENTITIES = {"<": "&lt;", ">": "&gt;", "&": "&amp;"} | {c: f"&#{ord(c)};" for c in "~$:"}
@@ -30,13 +32,13 @@ def one_line(text: str) -> str:
 
 
 def csv_text(text: str) -> str:
-    """With an apostrophe in front if a spreadsheet would take it for a formula."""
-    is_formula = text.startswith(("\t", "\r")) or text.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{text}" if is_formula else text
+    """With an apostrophe in front if a spreadsheet could run it."""
+    # Spreadsheets in East Asian locales read full-width signs as the usual ones.
+    return f"'{text}" if _FORMULA.match(unicodedata.normalize("NFKC", text)) else text
 
 
 def csv_table(rows: Iterable[Iterable[object]]) -> str:
-    """CSV in which no string is a formula. Numbers stay numbers, and None is empty."""
+    """CSV in which no string can be run. Numbers stay numbers, and None is empty."""
     lines: list[str] = []
     # Python 3.11 quotes a carriage return in a cell only if lines end in one too.
     csv.writer(SimpleNamespace(write=lines.append), lineterminator="\r\n").writerows(

@@ -13,7 +13,7 @@ from markdown_it import MarkdownIt
 from rich.cells import cell_len
 
 from sslbench.reporting import FORMATS
-from sslbench.reporting.escaping import markdown_text, one_line
+from sslbench.reporting.escaping import csv_table, markdown_text, one_line
 
 AWKWARD = [
     "=1+1", "@SUM(A1)", "-2+3+cmd|x", "[bold red]x[/]", "a|b *c* _d_ `e` :smile:",
@@ -113,6 +113,25 @@ def test_names_stay_text_in_csv(cli, awkward):
     formulas = [cell for row in rows for cell in row if cell.startswith(tuple("=+-@"))]
     assert formulas
     assert all(re.fullmatch(r"-[\d.]+", cell) for cell in formulas)
+
+
+@pytest.mark.parametrize(
+    "name", ["-Ab3x.jpg", "+1.png", "@home/x.jpg", "-1", "-a-b_c+d 2.jpg", "-花.jpg", "a (1)=b.jpg"]
+)
+def test_csv_leaves_a_harmless_name_as_it_is(name):
+    assert csv_table([[name, -1.5]]) == f"{name},-1.5\n"
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        '=HYPERLINK("x","y")', "=1+1", "-2+3+cmd|' /C calc'!A0", "@SUM(A1)", "+SUM (A1)", " =1",
+        "\t=1", "\r=1", "-1+\nSUM(A1)", "+[book.xlsx]Sheet!A1", "+'book.ods'#$Sheet.A1",
+        "\uff1d1+1", "-SUM\uff08A1\uff09",
+    ],
+)  # fmt: skip
+def test_csv_keeps_what_could_run_as_text(formula):
+    assert list(csv.reader(io.StringIO(csv_table([[formula]]), newline=""))) == [[f"'{formula}"]]
 
 
 def test_names_stay_text_in_markdown(cli, awkward):
