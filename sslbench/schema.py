@@ -218,7 +218,7 @@ def number(value: float, unit: str = "%", sign: str = "") -> str:
     """A score as tables print it: with one decimal, or with more where that would hide it."""
     if unit != "%" and value == round(value):
         return f"{value:{sign}z.0f}"
-    if 1e-9 < abs(value) < (0.05 if unit == "%" else 1):
+    if 1e-9 < abs(value) < (0.05 if unit == "%" else 10):
         return f"{value:{sign}.{2 if unit == '%' else 3}g}"
     return f"{value:{sign}z.1f}"
 

@@ -58,7 +58,7 @@ def test_swav(golden_case, name, dtype):
     loss.backward()
     case.check(codes=codes, loss=loss, grad_logits=logits.grad, grad_prototypes=prototypes.grad)
     if name == "swav_queue":
-        case.check(queue_after=enqueue(queue, embeddings))
+        case.check(queue_after=enqueue(queue.clone(), embeddings[:2]))
 
 
 @both_precisions

@@ -111,7 +111,7 @@ def test_a_full_disk_leaves_the_previous_checkpoint_whole(train, arguments):
     before, limits = CHECKPOINT.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) // 2, limits[1]))
     try:
-        with pytest.raises(RunError, match="previous checkpoint is whole"):
+        with pytest.raises(RunError, match="run/checkpoint.pth: .* earlier content is whole"):
             sslbench.train(**arguments(resume=True))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)

@@ -32,7 +32,7 @@ def recipe(method, name, images, settings=None):
 def test_with_no_data_it_trains_on_digits_and_says_so(cli):
     done = cli("train", "--method", "carp", "--max-steps", 1, "--device", "cpu")
     assert (done.exit_code, done.stdout) == (0, f"{Path('runs/carp-digits/checkpoint.pth')}\n")
-    assert "built-in digits" in done.stderr
+    assert "uses digits" in done.stderr
     files = {path.name for path in Path("runs/carp-digits").glob("[!.]*")}
     assert files == {"checkpoint.pth", "config.yaml", "metrics.jsonl"}
 
@@ -50,7 +50,7 @@ def test_the_imagenet_recipe_is_the_papers():
     _, config = recipe("carp", "imagenet", 1_281_167)
     assert (config.epochs, config.batch_size, config.backbone.arch) == (200, 4096, "resnet50")
     assert (config.method.prototypes, config.method.block_size) == (65536, 512)
-    assert [(len(g.numbers), g.size) for g in config.views.groups] == [(2, 224), (6, 96)]
+    assert [(crops.count, crops.size) for crops in config.views.crops] == [(2, 224), (6, 96)]
     assert Plan.of(config, 1_281_167, CUDA, 4).accumulation == 8
 
 
@@ -80,7 +80,7 @@ def test_steps_read_nothing_back_from_the_device(method, images, variant):
     kind, config = recipe(method, "tiny", 36, settings)
     plan = Plan.of(config, 36, META, 1)
     trainer = Trainer(build_method(kind, config, plan), config, plan, META)
-    stream = BatchStream(open_dataset(str(images)).splits["train"].images, config, plan, META)
+    stream = BatchStream(open_dataset(str(images)).splits["train"], config, plan, META)
     [batch] = stream.read(range(5, 6) if variant else range(1))
     terms = trainer.accumulate(batch, is_last=True)
     trainer.update(batch.position)
@@ -90,7 +90,7 @@ def test_steps_read_nothing_back_from_the_device(method, images, variant):
 def test_an_epoch_shows_each_image_once_in_an_order_of_its_own(images):
     _, config = recipe("carp", "tiny", 36, {"batch_size": 8})
     plan = Plan.of(config, 36, CPU, 1)
-    stream = BatchStream(open_dataset(str(images)).splits["train"].images, config, plan, CPU)
+    stream = BatchStream(open_dataset(str(images)).splits["train"], config, plan, CPU)
     epochs = torch.cat([batch.indices for batch in stream.read(range(8))]).view(2, 32).tolist()
     assert [len(set(epoch)) for epoch in epochs] == [32, 32]
     assert epochs[0] != epochs[1]
@@ -101,7 +101,7 @@ def test_accumulation_averages_the_batches_gradients(images):
     kind, config = recipe("simclr", "tiny", 36, plain | {"batch_size": 8, "accumulation": 2})
     plan = Plan.of(config, 36, CPU, 1)
     trainer = Trainer(build_method(kind, config, plan), config, plan, CPU)
-    stream = BatchStream(open_dataset(str(images)).splits["train"].images, config, plan, CPU)
+    stream = BatchStream(open_dataset(str(images)).splits["train"], config, plan, CPU)
     batches, weight = list(stream.read(plan.batches_of(0))), trainer.method.student.head[0].weight
     [gradient] = torch.autograd.grad(sum(trainer.method(b)["loss"] for b in batches), weight)
     before = weight.detach().clone()

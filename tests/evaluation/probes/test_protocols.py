@@ -24,8 +24,7 @@ def jobs(toy, monkeypatch):
         marks = EpochScores(len(job.schedule), 0, 0.0, bytes(len(backbone.test.split)), 0)
         return Fit(marks, marks)
 
-    for kind in toy.KINDS.values():
-        monkeypatch.setattr(f"{kind.__module__}.fit", fit)
+    monkeypatch.setattr("sslbench.evaluation.probes.benchmark.fit", fit)
     return planned
 
 
