@@ -15,7 +15,7 @@ from perf.features import use_empty_cache
 from perf.figures import Figure
 from perf.race import relative_error, require
 from perf.runner import Options
-from sslbench.data.dataset import ArrayImages, Images
+from sslbench.data.dataset import ArrayImages, Images, Split
 from sslbench.data.sources import open_dataset
 from sslbench.encoders.inference import exact_float32
 from sslbench.runtime import distributed, plugins
@@ -69,7 +69,7 @@ def losses(options: Options) -> Iterator[Figure]:
         changes = {"method.partition": "fixed"} if name == "carp" else {}
         method, config, plan = _short_run(name, images, changes)
         on_cpu, on_device = (
-            list(BatchStream(images, config, plan, place).read(range(_BATCHES)))
+            list(BatchStream(Split(images), config, plan, place).read(range(_BATCHES)))
             for place in (_CPU, device)
         )
         with torch.no_grad():
@@ -114,7 +114,7 @@ def steps(options: Options) -> Iterator[Figure]:
 
 def _train(trainer: Trainer, images: Images) -> float:
     plan, device, terms = trainer.plan, trainer.device, []
-    stream = BatchStream(images, trainer.config, plan, device)
+    stream = BatchStream(Split(images), trainer.config, plan, device)
     with closing(stream.read(range(plan.batches_per_epoch), other_views=True)) as epoch:
         trainer.before_training(epoch)
     with closing(stream.read(range(plan.steps))) as batches:

@@ -15,7 +15,7 @@ from perf.figures import Figure
 from perf.race import relative_error, require
 from perf.runner import Options
 from perf.views import PillowViews
-from sslbench.data.dataset import Images
+from sslbench.data.dataset import Images, Split
 from sslbench.data.views.loader import spare_cores
 from sslbench.data.views.settings import GLOBAL_VIEWS
 from sslbench.methods.carp import CARP, carp_loss
@@ -73,9 +73,9 @@ class _Bench:
         return Trainer(build_method(kind, config, plan), config, plan, self.device)
 
     def ours(self, trainer: Trainer) -> _Speed:
-        stream = BatchStream(self.images, trainer.config, trainer.plan, self.device)
+        stream = BatchStream(Split(self.images), trainer.config, trainer.plan, self.device)
         batches = stream.read(range(trainer.plan.batches_per_epoch))
-        return self._run(trainer, batches, lambda: stream.waiting_seconds)
+        return self._run(trainer, batches, lambda: stream.loader.waiting_seconds)
 
     def baseline(self) -> _Speed:
         trainer, waits = self.trainer(_FullLogitsCARP), []

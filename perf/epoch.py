@@ -16,7 +16,7 @@ from perf.figures import Figure
 from perf.race import OURS, race, relative_error, require
 from perf.runner import Options
 from perf.views import PillowViews
-from sslbench.data.dataset import ArrayImages
+from sslbench.data.dataset import ArrayImages, Split
 from sslbench.encoders.backbones import build_backbone, feature_width
 from sslbench.methods.swav import SwAV
 from sslbench.training.batches import BatchStream, Plan
@@ -101,6 +101,6 @@ def _require_same_loss(images: ArrayImages, config: Config) -> None:
     theirs.backbone, theirs.head = ours.student.backbone, ours.student.head
     layer = theirs.prototypes.heads[0]
     layer.weight, layer.bias = ours.student.prototypes, None
-    [batch] = BatchStream(images, config, plan, device).read(range(1))
+    [batch] = BatchStream(Split(images), config, plan, device).read(range(1))
     losses = ours(batch)["loss"], theirs([view for group in batch.views for view in group])
     require(relative_error(*losses) < 1e-4, f"The losses are {losses}.")

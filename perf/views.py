@@ -28,7 +28,7 @@ class PillowViews(Dataset[list[Tensor]]):
 
     def __init__(self, images: Images, settings: ViewSettings) -> None:
         self._images, self._settings = images, settings
-        self._views = [self._view(g, number) for g in settings.groups for number in g.numbers]
+        self._views = [self._view(g, number) for g in settings.groups() for number in g.numbers]
 
     def __len__(self) -> int:
         return len(self._images)
@@ -39,15 +39,13 @@ class PillowViews(Dataset[list[Tensor]]):
 
     def _view(self, group: ViewGroup, number: int) -> Any:
         settings, kind = self._settings, min(number, GLOBAL_VIEWS)
+        size, area = group.settings.size, group.settings.area
         interpolation = transforms.InterpolationMode(settings.interpolation)
         jitter = transforms.ColorJitter(
             settings.brightness, settings.contrast, settings.saturation, settings.hue
         )
         steps = [
-            (
-                True,
-                transforms.RandomResizedCrop(group.size, group.area, interpolation=interpolation),
-            ),
+            (True, transforms.RandomResizedCrop(size, area, interpolation=interpolation)),
             (settings.flip, transforms.RandomHorizontalFlip(settings.flip)),
             (settings.rotation, transforms.RandomRotation(settings.rotation)),
             (settings.jitter, transforms.RandomApply([jitter], settings.jitter)),
@@ -66,7 +64,7 @@ class PillowViews(Dataset[list[Tensor]]):
 def small_views(options: Options) -> Iterator[Figure]:
     images = ArrayImages(inputs.cifar_pixels(options, options.size(1024, 64)))
     config = inputs.recipe("carp", "cpu", len(images))[1]
-    loader = ViewLoader(images, config.views, _CPU, workers=0)
+    loader = ViewLoader(images, config.views.groups(), _CPU, workers=0)
     requests = _requests(len(images), config.batch_size)
     plain = DataLoader(PillowViews(images, config.views), config.batch_size)
     torch.set_num_threads(1)  # Pillow has one.
@@ -82,15 +80,15 @@ def small_views(options: Options) -> Iterator[Figure]:
 def workers_share(options: Options) -> Iterator[Figure]:
     images = inputs.jpeg_images(inputs.photo_folder(options), options.size(32, 4))
     settings = inputs.recipe("carp", "imagenet", len(images))[1].views
-    cropper, requests = Cropper(images, settings), _requests(len(images), 16)
+    cropper, requests = Cropper(images, settings.groups()), _requests(len(images), 16)
     plain = DataLoader(PillowViews(images, settings), 16)
     torch.set_num_threads(1)
 
     def check(answers: dict[str, Any]) -> None:
-        finished = ViewLoader(images, settings, _CPU, workers=0).load(requests)
+        finished = ViewLoader(images, settings.groups(), _CPU, workers=0).load(requests)
         _require_alike(list(finished), answers[_BASELINE])
 
-    sides = {OURS: lambda: [cropper[r] for r in requests], _BASELINE: lambda: list(plain)}
+    sides = {OURS: lambda: [cropper(r) for r in requests], _BASELINE: lambda: list(plain)}
     work = f"Workers' share of 2x224 + 6x96 views, {len(images)} JPEG files, one core"
     yield race(work, sides, options.rounds(3), check).speedup(_BASELINE, ("at least", 5))
 

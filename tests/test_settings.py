@@ -33,7 +33,7 @@ def test_files_from_any_editor_read_alike(encoding, newline):
         ("inner:\xa0\n  rate: 1\n".encode(), "no-break spaces"),
         (b"inner.rate: 0,5\n", "Bad value '0,5' for 'inner.rate'"),
         (b"Inner.Rate: 1\n", "Did you mean 'inner.rate'"),
-        (b"# caf\xe9\ninner.rate: 1\n", "line 1: not UTF-8"),
+        (b"# caf\xe9\ninner.rate: 1\n", "not UTF-8"),
         (b"inner: !!python/name:os.getcwd\n", "not valid YAML"),
     ],
 )

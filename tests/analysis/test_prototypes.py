@@ -29,7 +29,7 @@ def test_clusters_are_the_teachers_best_prototypes(trained):
     encoder, images = sslbench.load_encoder("run"), open_dataset(data).splits["train"].images
     view = CentreCrop().at_size(encoder.input_size)
     pixels = torch.tensor(np.stack([view(images.load(row)) for row in range(24)]))
-    teacher = open_method("run", None).teacher
+    teacher = open_method("run", None, None).teacher
     with torch.no_grad():
         features = teacher.backbone(normalise_pixels(pixels, encoder.mean, encoder.std))
         confidence, clusters = teacher.scores(teacher.head(features)).softmax(1).max(1)

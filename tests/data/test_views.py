@@ -38,7 +38,7 @@ def assert_within_levels(found, expected, levels):
 
 
 def load(images, settings, indices, key=(0, 0)):
-    loader = ViewLoader(ArrayImages(np.stack(images)), settings, CPU, workers=0)
+    loader = ViewLoader(ArrayImages(np.stack(images)), settings.groups(), CPU, workers=0)
     return next(loader.load([ViewRequest(key, np.asarray(indices))]))
 
 
@@ -48,9 +48,8 @@ def test_boxes_are_distributed_as_random_resized_crops(size, area):
     torch.manual_seed(0)
     image = Image.new("L", size)
     theirs = [T.RandomResizedCrop.get_params(image, area, (3 / 4, 4 / 3)) for _ in range(500)]
-    ours = draw_boxes(
-        uniform_draws((0,), range(1), np.arange(4000), CROP_DRAWS)[0], size, area, 0.3
-    )
+    draws = uniform_draws((0,), range(1), np.arange(4000), CROP_DRAWS)[0]
+    ours = draw_boxes(draws, size, ViewSettings(area=area, flip=0.3).groups()[0])
     for column, expected in zip((1, 0, 3, 2), np.transpose(theirs), strict=True):
         assert ks_2samp(ours[:, column], expected, method="asymp").pvalue > SIGNIFICANT
     assert ours[:, 4].mean() == pytest.approx(0.3, abs=0.03)
@@ -60,9 +59,8 @@ def test_boxes_are_distributed_as_random_resized_crops(size, area):
 @given(st.integers(0, 999), st.sampled_from(["bicubic", "bilinear"]), st.sampled_from([8, 32]))
 def test_both_ways_to_crop_are_torchvisions(seed, interpolation, size):
     image = picture(seed, (24, 20))
-    boxes = draw_boxes(
-        np.random.default_rng(seed).random((3, CROP_DRAWS)), (24, 20), (0.05, 1), 0.5
-    )
+    draws = np.random.default_rng(seed).random((3, CROP_DRAWS))
+    boxes = draw_boxes(draws, (24, 20), ViewSettings(area=(0.05, 1)).groups()[0])
     expected = []
     for box in boxes:
         left, top, width, height, flip = box.tolist()
@@ -169,6 +167,6 @@ def test_workers_and_the_device_take_the_same_crops():
     images = list(map(picture, range(4)))
     plain = {"jitter": 0, "grayscale": 0, "blur": (0, 0, 0), "solarize": (0, 0, 0), **UNSCALED}
     settings = ViewSettings(size=16, local_size=8, **plain)
-    crops = Cropper(images, settings)[ViewRequest((0, 0), np.arange(4))]
+    crops = Cropper(images, settings.groups())(ViewRequest((0, 0), np.arange(4)))
     expected = [group.permute(0, 1, 4, 2, 3) / 255 for group in crops]
     assert_within_levels(list(load(images, settings, range(4))), expected, 1.2)

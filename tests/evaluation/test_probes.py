@@ -81,8 +81,8 @@ def test_the_path_reaches_scikit_learns_minimum_from_any_start(blobs, classes, r
     features = (arrays["train_features"] * np.logspace(-1, 1, 8) + 20).astype("f4")
     path = LogisticPath(features, torch.tensor(arrays["train_labels"]), torch.device("cpu"))
     for cost in (1e-6, 100, 0.03, 1):
-        weights, has_converged = path.fit(cost, 1000)
-        found = (torch.tensor(features).double() @ weights[:, :-1].T + weights[:, -1]).softmax(1)
+        has_converged = path.fit(cost, 1000)
+        found = path.logits(features, classes).softmax(1)
         fit = converged(cost).fit(features.astype("f8"), arrays["train_labels"])
         assert has_converged
         np.testing.assert_allclose(found, fit.predict_proba(features.astype("f8")), atol=2e-4)

@@ -76,7 +76,7 @@ def test_the_same_command_goes_on_even_with_other_workers(toy, evaluate):
         patcher.stop()
     assert (stopped.exit_code, stopped.scores) == (143, {})
     assert (resumed.exit_code, step.call_count) == (0, 2)
-    assert "resuming after step 1 of epoch 1" in resumed.stderr
+    assert "resuming after step 1" in resumed.stderr
     assert not list(Path(os.environ["SSLBENCH_CACHE"]).rglob("*.pt"))
 
 

@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 from sslbench.benchmarks.linear import Linear
+from sslbench.data.catalogue import catalogue
 from sslbench.data.dataset import ArrayImages, Split
 from sslbench.evaluation.benchmark import NotApplicable
 from sslbench.evaluation.probes.fitting import EpochScores, Fit
@@ -35,7 +36,8 @@ def imagenet(toy):
     train = Split(ArrayImages(np.zeros((count, 1, 1, 3), np.uint8)), np.arange(count) % 6)
     lists = {"train_1pct": train.select(np.arange(6)), "train_10pct": train.select(np.arange(30))}
     splits = data.splits | lists | {"train": train}
-    return replace(data, name="imagenet", is_named=True, splits=splits)
+    hints = catalogue()["imagenet"].hints
+    return replace(data, name="imagenet", is_named=True, splits=splits, hints=hints)
 
 
 @pytest.mark.parametrize(
