@@ -1,67 +1,45 @@
 """What is clustered: every image of some data, or every row of a file of features."""
 
-import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import Any, TypeVar
 
 import numpy as np
-from PIL import Image
 
-from sslbench.data.dataset import UNLABELED, Dataset, Images, Split
+from sslbench.data.dataset import UNLABELED, Split, concatenate
 from sslbench.data.files import FileImages
-from sslbench.data.listing import PathList, list_files, natural_order, normalised
-from sslbench.data.readers.arrays import shards_in
-from sslbench.data.sources import dataset_name, open_dataset
-from sslbench.data.splitting import ROLES, stratified_split
+from sslbench.data.listing import natural_order, normalised
+from sslbench.data.sources import Data, is_share_of_train, open_dataset
 from sslbench.encoders.cache import Features
 from sslbench.evaluation.benchmark import Benchmark, NotApplicable
 from sslbench.evaluation.feature_files import FeaturesFile
 from sslbench.runtime.errors import UsageError
 from sslbench.runtime.files import absolute, cache_root
-from sslbench.runtime.log import logger
 
-T = TypeVar("T")
 Label = str | int | None
 
 
 class JoinedSplits:
     """Splits are extracted one by one, so ``cluster`` and ``evaluate`` share cached features."""
 
-    def __init__(self, splits: Sequence[Split], key: Callable[[str], Any] | None = None) -> None:
-        """The images are sorted by the ``key`` of their names, if there is one."""
+    def __init__(self, splits: Sequence[Split], order: Sequence[int]) -> None:
+        """``order`` gives each image's place among the splits laid end to end."""
         self.splits = splits
-        self._starts = np.cumsum([0, *map(len, splits)])
-        names = image_names(splits)
-        rows = range(len(names))
-        self._order = np.array(sorted(rows, key=lambda row: key(names[row])) if key else rows)
-
-    def arrange(self, values: Sequence[T]) -> list[T]:
-        """Values for the splits laid end to end, put in the order of the images."""
-        return [values[place] for place in self._order.tolist()]
-
-    def load(self, row: int) -> Image.Image:
-        place = self._order[row]
-        split = int(self._starts.searchsorted(place, side="right")) - 1
-        return self.splits[split].images.load(int(place - self._starts[split]))
+        self._order = np.array(order)
+        self.load = concatenate([split.images for split in splits]).select(self._order).load
 
     def join(self, features: Sequence[Features]) -> Features:
         """Each split's features as one array (N, D), on disk since it can outgrow memory."""
         if len(features) == 1 and (np.diff(self._order) > 0).all():
             return features[0]
-        rows = np.split(np.argsort(self._order), self._starts[1:-1])
+        rows = np.split(np.argsort(self._order), np.cumsum(list(map(len, features)))[:-1])
         with TemporaryFile(dir=cache_root() if cache_root().is_dir() else None) as file:
             shape = len(self._order), features[0].shape[1]
             joined = np.memmap(file, np.float32, "w+", shape=shape)
         for places, part in zip(rows, features, strict=True):
             joined[places] = part
         return joined
-
-
-def image_names(splits: Sequence[Split]) -> list[str]:
-    return [split.images.name(row) for split in splits for row in range(len(split))]
 
 
 @dataclass(frozen=True)
@@ -89,80 +67,36 @@ class Items:
         return [row for row, label in enumerate(self.labels) if label is not None]
 
 
-def open_images(source: str | Path, *, download: bool, skip_corrupt: bool) -> Items:
-    """All the images, whatever their split."""
-    folder = absolute(source)
-    if source and dataset_name(source) is None and folder.is_dir():
-        listing = list_files(folder)
-        if listing.images and not shards_in(listing):
-            if listing.others:
-                logger.info(f"Files that are not images are left out: {len(listing.others):,}.")
-            return _from_folder(folder, listing.images, skip_corrupt)
-    return _from_dataset(open_dataset(source, download=download, skip_corrupt=skip_corrupt))
-
-
-def _from_folder(folder: Path, paths: list[str], skip_corrupt: bool) -> Items:
-    """Not through ``open_dataset``, which leaves out the splits that no benchmark would score."""
-    images = FileImages(PathList(folder, paths))
-    if skip_corrupt:
-        images = images.select(images.readable())
-    splits = _as_evaluated(images)
-    joined = JoinedSplits(splits, key=lambda name: name.split("/"))
-    names = joined.arrange(image_names(splits))
-    labels = [label for _, label in splits_and_classes(names)]
-    return Items(normalised(folder.name), names, labels, joined, len(paths) - len(names))
-
-
-def splits_and_classes(paths: Sequence[str]) -> list[tuple[str | None, str | None]]:
-    """Each image's folders for its split and its class, below the folders that all share."""
-    folders = [path.split("/")[:-1] for path in paths]
-    shared = len(os.path.commonprefix(folders))  # noqa: RUF071 (they are lists, not strings)
-    folders = [parts[shared:] for parts in folders]
-    in_splits = [parts for parts in folders if parts and parts[0].lower() in ROLES]
-    # `train` beside `bus` and `car` is a class, unless it has folders of its own.
-    if len(in_splits) < sum(map(bool, folders)) and all(len(parts) == 1 for parts in in_splits):
-        return [(None, parts[0] if parts else None) for parts in folders]
-    return [
-        (parts[0], parts[1] if len(parts) > 1 else None)
-        if parts and parts[0].lower() in ROLES
-        else (None, None)
-        for parts in folders
-    ]
-
-
-def _as_evaluated(images: Images) -> list[Split]:
-    """The splits that ``evaluate`` makes of a labelled folder, whose features may be cached."""
-    places = splits_and_classes(image_names([Split(images)]))
-    labels = [label for _, label in places if label is not None]
-    if len(labels) < len(places):
-        return [Split(images)]
-    whole = Split(images, np.unique(labels, return_inverse=True)[1])
-    folders = np.array([split or "" for split, _ in places])
-    if not folders[0]:
-        return list(stratified_split(whole).values())
-    return [whole.select(np.flatnonzero(folders == name)) for name in np.unique(folders)]
-
-
-def _from_dataset(dataset: Dataset) -> Items:
-    # ImageNet's train_1pct and train_10pct repeat images of train.
-    by_name = {k: s for k, s in dataset.splits.items() if not k.startswith(("train_", UNLABELED))}
-    splits = list(by_name.values())
-    names = image_names(splits)
+def open_images(source: Data, *, download: bool, skip_corrupt: bool) -> Items:
+    """All the images, whatever their split, but for a named dataset's unlabelled split."""
+    dataset = open_dataset(source, download=download, skip_corrupt=skip_corrupt, every_image=True)
+    splits = {
+        key: split
+        for key, split in dataset.splits.items()
+        if not (dataset.is_named and (key == UNLABELED or is_share_of_train(key)))
+    }
+    names = [split.images.name(row) for split in splits.values() for row in range(len(split))]
     labels: list[Label] = []
-    for split in splits:
+    for split in splits.values():
         if split.labels is None or split.labels.ndim > 1:
             labels += [None] * len(split)
         else:
             labels += [dataset.classes[label] for label in split.labels.tolist()]
-    names_repeat = len(set(names)) < len(names)
-    if len(splits) > 1 and names_repeat:
-        keys = (key for key, split in by_name.items() for _ in range(len(split)))
+    order, first = list(range(len(names))), next(iter(splits.values())).images
+    is_folder = not dataset.is_named and dataset.location and Path(dataset.location).is_dir()
+    if is_folder and isinstance(first, FileImages):
+        # The reader's names start below any lone folders around everything.
+        above = first.paths.root.relative_to(absolute(str(source))).parts
+        names = [normalised("/".join([*above, name])) for name in names]
+        order.sort(key=lambda row: names[row].split("/"))
+    elif len(splits) > 1 and len(set(names)) < len(names):
+        keys = (key for key, split in splits.items() for _ in range(len(split)))
         names = [f"{key}/{name}" for key, name in zip(keys, names, strict=True)]
-    # Where test images were held out of one list, sorting puts them back.
-    joined = JoinedSplits(splits, natural_order if len(splits) > 1 and not names_repeat else None)
-    return Items(
-        dataset.name, joined.arrange(names), joined.arrange(labels), joined, dataset.skipped_images
-    )
+    elif len(splits) > 1:  # Where test images were held out of one list, sorting puts them back.
+        order.sort(key=lambda row: natural_order(names[row]))
+    names, labels = [names[row] for row in order], [labels[row] for row in order]
+    images = JoinedSplits(list(splits.values()), order)
+    return Items(dataset.name, names, labels, images, dataset.skipped_images)
 
 
 class _Unsplit(Benchmark):

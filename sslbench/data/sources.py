@@ -165,6 +165,11 @@ def _read_splits(source: Any, skip_corrupt: bool, every_image: bool) -> tuple[st
             key = split if key != UNLABELED else key if split == "train" else f"partial {split}"
             if key in parts:
                 raise UsageError(f"Move the training images that have no label into {key}.")
+            root = part.images.paths.root if isinstance(part.images, FileImages) else None
+            trained = parts["train"].labels if "train" in parts else None
+            if root and not part.labels and normalised(root.name) in (trained or ()):
+                # A lone class folder was passed through like the folder around an archive.
+                part = replace(part, labels=[normalised(root.name)] * len(part.images))
             parts[key] = replace(part, labels=None) if key == UNLABELED else part
     return names[0], parts
 
@@ -194,9 +199,16 @@ def _read(source: Any, skip_corrupt: bool, every_image: bool) -> tuple[str, dict
                 f"official splits and labels, give the name {entry.name} with --data-root {root}"
             )
     listing = list_files(path)
-    if shards := arrays.shards_in(listing):
-        return normalised(path.name), arrays.read_arrays([path / name for name in shards])
-    if not listing.images:
+    shards = arrays.shards_in(listing)
+    if not (shards or listing.images):
         example = f", only files such as {listing.others[0]}" if listing.others else ""
         raise UsageError(f"There are no images in {source}{example}. Check the path.")
-    return normalised(path.name), read_folder(path, listing)
+    if unread := [*(listing.images if shards else ()), *sorted({*listing.others} - {*shards})]:
+        kind = "its arrays" if shards else "images"
+        logger.info(
+            f"Files in {path} that are not {kind} are left out: {len(unread):,}, "
+            f"such as {unread[0]}."
+        )
+    if shards:
+        return normalised(path.name), arrays.read_arrays([path / name for name in shards])
+    return normalised(path.name), read_folder(path, listing.images, every_image)

@@ -4,7 +4,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sslbench.analysis.assignments import Assignment, KMeansSettings, by_kmeans, typical_first
-from sslbench.analysis.items import splits_and_classes
 
 
 def test_confidence_compares_the_two_nearest_centres():
@@ -37,18 +36,3 @@ def test_renumbering_keeps_the_groups_and_orders_them_by_size(clusters):
     numbers = Assignment(np.array(clusters), np.ones(len(clusters))).numbered_by_size().clusters
     assert len(set(zip(clusters, numbers, strict=True))) == len(set(clusters)) == numbers.max() + 1
     assert (np.diff(np.bincount(numbers)) <= 0).all()
-
-
-@pytest.mark.parametrize(
-    "classes",
-    [
-        {"1": None, "2": None},
-        {"all/cat/1": "cat", "all/cattle/deep/2": "cattle"},
-        {"bus/1": "bus", "train/2": "train"},
-        {"train/1": None, "test/2": None},
-        {"Train/cat/1": "cat", "val/dog/2": "dog", "extra/3": None},
-        {"cover": None, "cat/1": "cat"},
-    ],
-)
-def test_classes_come_from_folders(classes):
-    assert [label for _, label in splits_and_classes(list(classes))] == list(classes.values())

@@ -1,14 +1,21 @@
 import json
 from pathlib import Path
+from tempfile import mkdtemp
 
 import numpy as np
 import pandas as pd
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
 from sklearn import metrics
 from sklearn.datasets import load_digits
 from torch import nn
 
 import sslbench
+from sslbench.analysis.items import open_images
+from sslbench.data.sources import open_dataset
+from sslbench.runtime.errors import UsageError
 
 
 def read(folder="out"):
@@ -60,7 +67,7 @@ def test_metrics_are_scikit_learns_and_digits_are_in_its_order():
         assert summary["metrics"][name] == pytest.approx(100 * score(table.label, table.cluster))
 
 
-@pytest.mark.parametrize("splits", [[""], ["train/", "val/"]], ids=["held out", "split folders"])
+@pytest.mark.parametrize("splits", [[""], ["train/", "val/"], ["all/train/"]], ids=range(3))
 def test_reuses_the_features_of_evaluate(cli, photos, splits):
     colours = {f"{s}{'cab'[i % 3]}/{i}.png": i % 3 for s in splits for i in range(15)}
     model = ("--weights", "pixels", "--data", photos(colours))
@@ -82,6 +89,74 @@ def test_every_split_is_clustered_and_only_labelled_images_are_scored(photos):
     assert table.cluster.tolist() == [0, 0, 1, 0, 1]
     assert table.label.tolist() == ["", "a", "b", "a", "b"]
     assert (found.summary.labelled, found.summary.metrics["accuracy"]) == (4, 100)
+
+
+def items_of(source, skip_corrupt=False):
+    return open_images(source, download=False, skip_corrupt=skip_corrupt)
+
+
+@pytest.mark.parametrize(
+    "classes",
+    [
+        {"1": None, "2": None},
+        {"all/cat/1": "cat", "all/cattle/deep/2": "cattle"},
+        {"bus/1": "bus", "train/2": "train"},
+        {"bus/1": "bus", "test/tube/2": "test", "train/3": "train"},
+        {"bus/1": "bus", "car/2": "car", "train/diesel/3": "train", "train/steam/4": "train"},
+        {"test/1": None, "train/2": None},
+        {"Train/cat/1": "cat", "extra/3": None, "val/dog/2": "dog"},
+        {"train/1": None, "train/cat/2": "cat", "val/cat/3": "cat", "valid/dog/4": "dog"},
+        {"test/cat/1": "cat", "val/dog/2": "dog"},
+        {"train/1": None, "val/cat/2": "cat"},
+        {"cat/1": None, "cover": None},
+        {"bus/1": None, "train/diesel/2": None, "train/steam/3": None},
+    ],
+)
+def test_classes_come_from_folders_even_where_none_could_be_scored(photos, classes):
+    items = items_of(photos(dict.fromkeys(classes, 0)))
+    assert list(zip(items.names, items.labels, strict=True)) == list(classes.items())
+
+
+FOLDERS = st.lists(st.sampled_from(["train", "val", "Test", "bus", "car"]), max_size=3)
+
+
+@given(st.lists(FOLDERS, min_size=1, max_size=6))
+def test_cluster_has_every_image_and_the_labels_and_splits_of_evaluate(folders):
+    root = Path(mkdtemp(dir="."))
+    names = ["/".join([*parts, f"{n}.png"]) for n, parts in enumerate(folders * 2)]
+    for shade, name in enumerate(names):
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("L", (1, 1), shade).save(root / name)
+    items = items_of(root)
+    assert items.names == sorted(names, key=lambda name: name.split("/"))
+    shades = [items.images.load(row).getpixel((0, 0))[0] for row in range(len(items))]
+    assert [names[shade] for shade in shades] == items.names
+    try:
+        dataset = open_dataset(root)
+    except UsageError:
+        return
+    for split in dataset.splits.values():
+        assert split.fingerprint in [own.fingerprint for own in items.images.splits]
+        for row in range(len(split)):
+            label = items.labels[shades.index(split.images.load(row).getpixel((0, 0))[0])]
+            assert label == (None if split.labels is None else dataset.classes[split.labels[row]])
+
+
+def test_a_corrupt_image_outside_the_splits_can_be_skipped(photos):
+    data = photos({"train/a/1.png": 0, "val/a/2.png": 0})
+    Path(data, "cover.png").touch()
+    items = items_of(data, skip_corrupt=True)
+    assert (items.names, items.skipped_images) == (["train/a/1.png", "val/a/2.png"], 1)
+
+
+def test_objects_keep_their_order_and_every_split():
+    pairs = [(np.full((4, 4), row, np.uint8), "ab"[row % 2] if row else None) for row in range(12)]
+    items = items_of(pairs)
+    assert (items.names, items.labels) == (list(map(str, range(12))), [label for _, label in pairs])
+    assert [items.images.load(row).getpixel((0, 0))[0] for row in range(12)] == list(range(12))
+    items = items_of({"train": pairs[1:3], "val": pairs[3:4], "test": pairs[4:5]})
+    assert items.names == ["train/0", "train/1", "test/0", "val/0"]
+    assert items.labels == ["b", "a", "a", "b"]
 
 
 def test_arrays_whose_splits_number_their_rows_alike():

@@ -1,3 +1,4 @@
+import re
 import unicodedata
 
 import numpy as np
@@ -50,6 +51,68 @@ def test_an_unclear_layout_is_refused(paint, tmp_path, files, message):
 def test_test_is_scored_if_it_has_labels(paint, tmp_path, capsys, held_out, scored, unused):
     assert names(open_dataset(paint(tmp_path, "train/a/1.jpg", *held_out)), "test") == [scored]
     assert f"The {unused} split" in capsys.readouterr().err
+
+
+def layout(paint, folder, folders):
+    """Two images in each of these folders."""
+    return paint(folder, *(f"{name}/{n}.jpg" for name in folders.split() for n in range(2)))
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [
+        "bus car train/steam train/diesel",
+        "bus train/steam",
+        "bus/images car/images train/images",
+        "bus car train train/steam",
+        "bus car Training/steam",
+        "bus car test train",
+        "bus car valid/stamped",
+    ],
+)
+@pytest.mark.parametrize("around", ["", "train"])
+def test_a_class_named_as_a_split_hides_no_other(paint, tmp_path, capsys, folders, around):
+    layout(paint, tmp_path / around, folders)
+    dataset = open_dataset(tmp_path)
+    assert list(dataset.classes) == sorted({name.split("/")[0] for name in folders.split()})
+    assert sum(map(len, dataset.splits.values())) == 2 * len(folders.split())
+    assert "are read as classes" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "folders", ["bus train/steam train/diesel", "bus car train valid", "bus car test train/steam"]
+)
+def test_train_that_may_be_a_split_or_a_class_is_refused(paint, tmp_path, folders):
+    with pytest.raises(UsageError, match=r"whether train is a split or a class .*bus.* Rename"):
+        open_dataset(layout(paint, tmp_path, folders))
+
+
+@pytest.mark.parametrize(
+    ("folders", "left_out"),
+    [
+        ("train/cat train/dog val/cat figures samples", "4, such as figures/0.jpg"),
+        ("train/cat train/dog test1", "2, such as test1/0.jpg"),
+        ("train/cat train/dog test samples", "2, such as samples/0.jpg"),
+        ("train val trainannot valannot", "4, such as trainannot/0.jpg"),
+        ("train/cat train/dog .", "2, such as 0.jpg"),
+    ],
+)
+def test_images_beside_the_splits_are_left_out_aloud(paint, tmp_path, capsys, folders, left_out):
+    dataset = open_dataset(layout(paint, tmp_path, folders))
+    assert dataset.classes == (("cat", "dog") if "cat" in folders else ())
+    assert all(name.startswith("train/") for name in names(dataset))
+    assert re.search(f"Warning: .* left out: {left_out}", capsys.readouterr().err)
+
+
+def test_an_album_named_train_hides_no_photos(paint, tmp_path):
+    files = ["1.jpg", "2.jpg", "train/3.jpg"]
+    assert names(open_dataset(paint(tmp_path, *files))) == files
+
+
+def test_images_beside_array_files_are_left_out_aloud(paint, tmp_path, capsys):
+    np.save(paint(tmp_path, "bus/1.jpg") / "train.npy", np.zeros((3, 4, 4), np.uint8))
+    assert len(open_dataset(tmp_path).splits["train"]) == 3
+    assert "left out: 1, such as bus/1.jpg" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("prefix", ["", "train/", "unpacked/again/"])

@@ -192,6 +192,11 @@ def test_a_mapping_of_folders_is_the_folder_of_splits(paint, tmp_path):
         open_dataset({"train": tmp_path})
 
 
+def test_a_test_folder_of_one_class_keeps_its_label(paint, tmp_path, listing):
+    paint(tmp_path, "a/cat/1.png", "a/dog/2.png", "b/dog/3.png")
+    assert listing(open_dataset({"train": "a", "test": "b"}), "test") == [("3.png", "dog")]
+
+
 def test_an_unlabeled_split_joins_pretraining():
     dataset = open_dataset({"train": PAIRS[:4], "test": PAIRS[4:6], "unlabelled": PAIRS[6:]})
     assert dataset.splits["unlabeled"].labels is None
