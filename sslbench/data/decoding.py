@@ -3,12 +3,13 @@
 import hashlib
 import io
 import warnings
+from contextlib import suppress
 from enum import Enum
 from functools import cache
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from sslbench.runtime.errors import UsageError
 
@@ -17,15 +18,6 @@ MAX_PIXELS = 80_000_000
 # Pillow knows more, but hands some of them (EPS) to other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF")
 _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
-_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 
 # MAX_PIXELS is stricter than the size that Pillow warns of, and damaged EXIF harms no pixel.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
@@ -105,10 +97,12 @@ def _decode(file: io.BufferedReader | io.BytesIO, decoding: Decoding) -> Image.I
     if stored.width * stored.height > MAX_PIXELS:
         raise Image.DecompressionBombError
     stored.load()
-    as_viewed = decoding is Decoding.AS_VIEWED
-    image = to_rgb(stored, over_white=as_viewed)
-    turn = _upright_turn(stored) if as_viewed else None
-    return image if turn is None else image.transpose(turn)
+    if decoding is Decoding.AS_VIEWED:
+        # Viewers too show a photo with unreadable EXIF as stored. In place, the turn is made before
+        # the EXIF block is rewritten, which fails on some cameras' blocks.
+        with suppress(Exception):
+            ImageOps.exif_transpose(stored, in_place=True)
+    return to_rgb(stored, over_white=decoding is Decoding.AS_VIEWED)
 
 
 def to_rgb(image: Image.Image, *, over_white: bool) -> Image.Image:
@@ -125,11 +119,3 @@ def _eight_bits(image: Image.Image) -> Image.Image:
     if not (values.min() >= 0 and values.max() <= white):
         raise ValueError(f"its values lie outside 0 to {white}")
     return Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
-
-
-def _upright_turn(image: Image.Image) -> Image.Transpose | None:
-    # ImageOps.exif_transpose also rewrites the EXIF block, and fails on some cameras' blocks.
-    try:
-        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except Exception:  # Viewers too show a photo with unreadable EXIF as it is stored.
-        return None

@@ -57,6 +57,15 @@ def test_exif_turns_users_photos_only(tmp_path, orientation, suffix):
     np.testing.assert_array_equal(decode(file, Decoding.AS_VIEWED), upright)
 
 
+def test_a_photo_is_turned_though_its_exif_cannot_be_written_back(tmp_path, monkeypatch):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    NOISE.save(tmp_path / "photo.png", exif=exif)
+    monkeypatch.setattr(Image.Exif, "tobytes", None)
+    turned = decode(tmp_path / "photo.png", Decoding.AS_VIEWED)
+    np.testing.assert_array_equal(turned, np.rot90(NOISE, -1))
+
+
 @pytest.mark.parametrize("progressive", [False, True])
 def test_a_truncated_jpeg_passes_only_where_the_protocol_says(tmp_path, monkeypatch, progressive):
     file = tmp_path / "cut.jpg"

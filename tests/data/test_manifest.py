@@ -1,7 +1,11 @@
 import unicodedata
+from pathlib import Path
 
 import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
 
+from sslbench.data.readers.manifest import text_lines
 from sslbench.data.sources import open_dataset
 from sslbench.runtime.errors import UsageError
 
@@ -43,6 +47,38 @@ def test_a_csv_as_spreadsheets_save_it(read, listing, content):
     assert listing(dataset, "test") == [("im/é.jpg", "café")]
 
 
+@pytest.mark.parametrize(
+    ("encoding", "one", "other"),
+    [
+        ("cp1251", "кошка", "собака"),
+        ("cp1251", "Брак", "Норма"),
+        ("cp1252", "café", "thé"),
+        ("cp1252", "niña", "niño"),
+        ("cp1252", "Möhre", "Äpfel"),
+        ("cp1252", "maçã", "pão"),
+        ("cp1252", "blåbær", "øl"),
+        ("cp1252", "10°", "5°"),
+    ],
+)
+def test_a_code_page_of_windows_is_read_and_named(read, paint, capsys, encoding, one, other):
+    content = f"path;label;split\nim/1.jpg;{one};train\nim/2.jpg;{other};train\nim/3.jpg;{one};val"
+    paint(Path("set"), "im/3.jpg")
+    assert read(content.encode(encoding)).classes == (one, other)
+    assert f"is read as {encoding}: {one}, {other}. If" in capsys.readouterr().err
+
+
+def test_a_code_page_that_is_not_known_is_never_read_in_silence(read, capsys):
+    read("path,label\nim/1.jpg,kočka\nim/2.jpg,kočka".encode("cp1250"))
+    assert "cp1252: koèka. If that looks wrong, save it as UTF-8" in capsys.readouterr().err
+
+
+@given(st.lists(st.text("aZ€ёж猫犬→É🐱/,", min_size=1), min_size=1, max_size=8))
+@example(["images/猫/1c1782d7.jpg,猫", "images/犬/7bc4c551.jpg,犬"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_unicode_is_never_taken_for_a_code_page(encoding, lines):
+    assert text_lines(Path("list.csv"), "\r\n".join(lines).encode(encoding)) == lines
+
+
 def test_absolute_paths_give_the_same_data(read, tmp_path):
     absolute = read(PLAIN.replace("im/", f"{tmp_path}/set/im/")).splits["train"]
     assert absolute.fingerprint == read(PLAIN).splits["train"].fingerprint
@@ -58,6 +94,9 @@ def test_label_and_split_are_optional(read):
     ("content", "message"),
     [
         ("", "no column named path"),
+        ('"path,label,split"\n"im/1.jpg,a,train"', "no column named path"),
+        ('path,"note, if any",label\nim/1.jpg,a,b,c', "line 2: it has more cells"),
+        ('path,note\nim/1.jpg,"a\nb"\n\nim/3.jpg', "line 5: there is no file"),
         ("path,label\n", "lists no images"),
         ("path,label,Label\n", "two columns named label"),
         (PLAIN + "im/3.jpg,NA,train", r"line 5: there is no file .*3\.jpg"),
@@ -72,7 +111,7 @@ def test_label_and_split_are_optional(read):
         (PLAIN.replace("NA", "N\0A"), "line 3: not text"),
         ("path,label\nim/1.jpg,黒\nim/2.jpg,助".encode("shift_jis"), "line 2: not UTF-8"),
     ],
-    ids=range(14),
+    ids=range(17),
 )
 def test_a_fault_is_told_with_its_line(read, content, message):
     with pytest.raises(UsageError, match=message):

@@ -2,18 +2,21 @@
 
 import csv
 import io
+import math
 import os
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+
+from charset_normalizer import from_bytes
 
 from sslbench.data.files import FileImages
 from sslbench.data.listing import PathList, normalised
 from sslbench.data.splitting import ROLES, Part
-from sslbench.runtime.errors import UsageError
-from sslbench.runtime.files import read_text
+from sslbench.runtime.errors import UsageError, some_of
+from sslbench.runtime.files import read_bytes
 from sslbench.runtime.log import logger
 
 SUFFIXES = (".csv", ".tsv", ".txt")
@@ -25,132 +28,135 @@ _COLUMNS = {
 }
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_LINES = 20
-
-
-class _Row(NamedTuple):
-    line: int
-    path: str
-    label: str | None
-    split: str | None
+_UNICODE = ["ascii", "utf_8", "utf_16"]
+# With cp1250 or a CJK code page to choose from too, many short Western files are taken for it.
+_ENCODINGS = [*_UNICODE, "cp1252", "cp1251"]
 
 
 def read_manifest(file: Path, skip_corrupt: bool) -> dict[str, Part]:
     """Paths start at the file's folder. Only the column ``path`` is required."""
-    rows: dict[str, list[_Row]] = defaultdict(list)
+    rows: dict[str, list[tuple[int, str, str]]] = defaultdict(list)
     first_line: dict[str, int] = {}
     folder = str(file.parent)
-    for row in _rows(file):
-        where = f"{file}, line {row.line}"
-        if not row.path:
+    for line, row in _rows(file):
+        where, split = f"{file}, line {line}", row.get("split", "train")
+        if not row["path"]:
             raise UsageError(f"{where}: the path is empty. Fill it in, or remove the row.")
-        role = "train" if row.split is None else ROLES.get(row.split.lower())
-        if role is None:
-            raise UsageError(f"{where}: the split is '{row.split}'. Write train, val or test.")
-        path = _existing(folder, row.path)
+        if split.lower() not in ROLES:
+            raise UsageError(f"{where}: the split is '{split}'. Write train, val or test.")
+        path = _existing(folder, row["path"])
         if path is None and not skip_corrupt:
             raise UsageError(
-                f"{where}: there is no file {file.parent / row.path}. "
+                f"{where}: there is no file {file.parent / row['path']}. "
                 "Paths are absolute or start at the folder of the CSV file, and letter case counts."
             )
-        path = path or row.path
+        path = path or row["path"]
         place = os.path.normpath(os.path.join(folder, path))  # noqa: PTH118
-        if (earlier := first_line.setdefault(place, row.line)) != row.line:
+        if (earlier := first_line.setdefault(place, line)) != line:
             raise UsageError(f"{where}: {path} is also on line {earlier}. List each image once.")
-        rows[role].append(row._replace(path=path))
+        rows[ROLES[split.lower()]].append((line, path, normalised(row.get("label", ""))))
     if not rows:
         raise UsageError(f"{file} lists no images. Add a row for each.")
     return {role: _part(file, members) for role, members in rows.items()}
 
 
-def _part(file: Path, rows: list[_Row]) -> Part:
-    labels = [normalised(row.label) for row in rows if row.label]
-    if 0 < len(labels) < len(rows):
-        line = next(row.line for row in rows if not row.label)
+def _part(file: Path, rows: list[tuple[int, str, str]]) -> Part:
+    root, (lines, names, labels) = file.parent, zip(*rows, strict=True)
+    if any(labels) and not all(labels):
+        line = lines[labels.index("")]
         raise UsageError(f"{file}, line {line}: the label is empty. Label all of a split or none.")
-    root, names = file.parent, [row.path for row in rows]
     if any(map(os.path.isabs, names)):
         # Names from the images' own folder, so that the split survives a move to another machine.
         paths = [root / name for name in names]
         root = Path(os.path.commonpath([path.parent for path in paths]))
-        names = [path.relative_to(root).as_posix() for path in paths]
-    return Part(FileImages(PathList(root, names)), labels or None)
+        names = tuple(path.relative_to(root).as_posix() for path in paths)
+    return Part(FileImages(PathList(root, names)), labels if any(labels) else None)
 
 
 def _existing(folder: str, path: str) -> str | None:
     """The spelling under which the file exists: Windows and macOS each have their own."""
-    for spelling in _spellings(path.removeprefix("./")):
-        if os.path.isfile(os.path.join(folder, spelling)):  # noqa: PTH113, PTH118
-            return spelling
-    return None
+    typed = path.removeprefix("./")
+    posix = os.path.expanduser(typed.replace("\\", "/"))  # noqa: PTH111
+    spellings = (typed, posix, normalised(posix), unicodedata.normalize("NFD", posix))
+    return next((s for s in spellings if os.path.isfile(os.path.join(folder, s))), None)  # noqa: PTH113, PTH118
 
 
-def _spellings(path: str) -> Iterator[str]:
-    yield path
-    path = os.path.expanduser(path.replace("\\", "/"))  # noqa: PTH111
-    yield from (path, normalised(path), unicodedata.normalize("NFD", path))
+def text_lines(file: Path, content: bytes) -> list[str]:
+    """The lines of a table, whatever its line ends, in Unicode or a code page of Windows."""
+    # No cut-off and no guess at the language, which paths in English would decide.
+    matches = from_bytes(
+        content, threshold=math.inf, language_threshold=math.inf, cp_isolation=_ENCODINGS
+    )
+    # Bytes that cp1252 lacks are rare letters in cp1251, and common in Shift JIS.
+    if {name for match in matches for name in match.could_be_from_charset} <= {"cp1251"}:
+        line = content.decode(errors="replace").partition("\ufffd")[0].count("\n") + 1
+        raise UsageError(f"{file}, line {line}: not UTF-8 text. Save it as UTF-8.")
+    # The library goes by looks. It can prefer a code page to valid UTF-8, and cp1251 for "maçã".
+    unlikely = "" if re.search(rb"[\x80-\xff]{3}", content) else "cp1251"
+    best = min(matches, key=lambda m: (m.encoding not in _UNICODE, m.encoding == unlikely))
+    if best.encoding not in _UNICODE:
+        words = dict.fromkeys(w for w in re.split(r"[,;\t|/\\\r\n]", str(best)) if not w.isascii())
+        logger.warning(
+            f"{file} is not Unicode, so it is read as {max(best.could_be_from_charset)}: "
+            f"{some_of(words, 5)}. If that looks wrong, save it as UTF-8."
+        )
+    return re.split(r"\r\n?|\n", str(best))
 
 
-def _text(file: Path) -> str:
+def _rows(file: Path) -> Iterator[tuple[int, dict[str, str]]]:
+    """Each row's line, and its cells in those of ``_COLUMNS`` that the file has."""
+    import pandas as pd  # Slow to import.
+
+    lines = text_lines(file, read_bytes(file))
+    if binary := next((n for n, text in enumerate(lines, start=1) if "\0" in text), None):
+        raise UsageError(f"{file}, line {binary}: not text. Save the file as UTF-8 CSV.")
+    line, delimiter, header = _header(file, lines)
+    places = _places(file, header)
+    fix = f"Put cells that hold '{delimiter}' in double quotes, and close every quote."
+    # As wide as the widest row, since pandas would cut or shift one that outruns the header.
+    columns = range(max(text.count(delimiter) for text in lines[line - 1 :]) + 1)
     try:
-        return read_text(file)
-    except UsageError as error:
-        if not isinstance(error.__cause__, UnicodeDecodeError):
-            raise
-        try:
-            text = file.read_text("cp1252")  # Excel's plain "CSV".
-        except UnicodeDecodeError:  # Replacing these bytes could make two labels one.
-            raise error from None
-    logger.info(f"{file} is not UTF-8 text, so it is read as Windows-1252.")
-    return text
+        table = pd.read_csv(
+            io.StringIO("\n".join(lines[line - 1 :])),
+            sep=delimiter,
+            names=columns,
+            dtype=str,
+            na_filter=False,
+            skip_blank_lines=False,
+            skipinitialspace=True,
+        ).to_numpy()
+    except pd.errors.ParserError as error:
+        raise UsageError(f"Cannot read {file}: {str(error).strip()}. {fix}") from error
+    for cells in table[1:].tolist():
+        line += 1 + "".join(cells).count("\n")
+        row = {role: cells[place].strip() for role, place in places.items()}
+        if "".join(cells[len(header) :]).strip():
+            raise UsageError(f"{file}, line {line}: it has more cells than the header. {fix}")
+        if "\n" in row.get("label", ""):
+            raise UsageError(f"{file}, line {line}: a label runs over several lines. {fix}")
+        if "".join(cells).strip():
+            yield line, row
 
 
-def _rows(file: Path) -> Iterator[_Row]:
-    text = io.StringIO(_text(file))
-    header_line, delimiter, header = _header(file, text)
-    columns = [_column(file, header, role) for role in _COLUMNS]
-    if None in columns and (unused := [n for i, n in enumerate(header) if n and i not in columns]):
-        logger.info(f"Columns of {file} that are not path, label or split: {', '.join(unused)}.")
-    reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True)
-    try:
-        for raw in reader:
-            line, cells = header_line + reader.line_num, [cell.strip() for cell in raw]
-            if any(cells[len(header) :]):
-                raise csv.Error("it has more cells than the header")
-            if any("\0" in cell for cell in cells):
-                raise UsageError(f"{file}, line {line}: not text. Save the file as UTF-8 CSV.")
-            if any(cells):
-                cells += [""] * (len(header) - len(cells))
-                path, label, split = (None if i is None else cells[i] for i in columns)
-                if label and "\n" in label:
-                    raise csv.Error("a label runs over several lines")
-                yield _Row(line, path or "", label, split)
-    except csv.Error as error:
-        raise UsageError(
-            f"{file}, line {header_line + reader.line_num}: {error}. "
-            f"Put cells that hold '{delimiter}' in double quotes, and close every quote."
-        ) from error
-
-
-def _header(file: Path, text: io.StringIO) -> tuple[int, str, list[str]]:
-    """Read past any title rows. Gives the header's line, its delimiter and its plain names."""
-    for number in range(1, _MOST_TITLE_LINES + 1):
-        line = text.readline()[: csv.field_size_limit()]
-        headers = {
-            delimiter: [_plain(cell) for cell in next(csv.reader([line], delimiter=delimiter), [])]
-            for delimiter in _DELIMITERS
-        }
-        for delimiter in sorted(headers, key=lambda delimiter: -len(headers[delimiter])):
-            if set(headers[delimiter]) & set(_COLUMNS["path"]):
-                return number, delimiter, headers[delimiter]
+def _header(file: Path, lines: list[str]) -> tuple[int, str, list[str]]:
+    """Its line, delimiter and plain names. pandas would guess the delimiter from a title row."""
+    for number, line in enumerate(lines[:_MOST_TITLE_LINES], start=1):
+        for delimiter in sorted(_DELIMITERS, key=line.count, reverse=True):
+            cells = next(csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter))
+            header = ["".join(filter(str.isalnum, cell)).lower() for cell in cells]
+            if set(header) & set(_COLUMNS["path"]):
+                return number, delimiter, header
     raise UsageError(f"{file} has no column named path. Start it with the row path,label,split.")
 
 
-def _plain(name: str) -> str:
-    return "".join(filter(str.isalnum, name)).lower()
-
-
-def _column(file: Path, header: list[str], role: str) -> int | None:
-    name = next((name for name in _COLUMNS[role] if name in header), None)
-    if name and header.count(name) > 1:
-        raise UsageError(f"{file} has two columns named {name}. Rename one.")
-    return header.index(name) if name else None
+def _places(file: Path, header: list[str]) -> dict[str, int]:
+    places = {}
+    for role, names in _COLUMNS.items():
+        if name := next((name for name in names if name in header), None):
+            if header.count(name) > 1:
+                raise UsageError(f"{file} has two columns named {name}. Rename one.")
+            places[role] = header.index(name)
+    unused = [name for place, name in enumerate(header) if name and place not in places.values()]
+    if unused and len(places) < len(_COLUMNS):
+        logger.info(f"Columns of {file} that are not path, label or split: {', '.join(unused)}.")
+    return places

@@ -25,10 +25,10 @@ from sslbench.data.files import FileImages
 from sslbench.data.listing import PathList, list_files
 from sslbench.data.readers.arrays import rgb_pixels
 from sslbench.data.readers.folders import class_folders
+from sslbench.data.readers.manifest import text_lines
 from sslbench.data.readers.pickles import read_pickle
 from sslbench.data.splitting import assemble, stratified_split
 from sslbench.runtime.errors import UsageError
-from sslbench.runtime.files import read_text
 from sslbench.runtime.log import logger
 
 _TRAINVAL_AND_TEST = {"train": "trainval", "test": "test"}
@@ -51,8 +51,7 @@ def reading(path: Path) -> Iterator[Path]:
 
 
 def lines(path: Path) -> list[str]:
-    text = _unzipped(path).decode() if path.suffix == ".gz" else read_text(path)
-    return [line.strip() for line in text.splitlines() if line.strip()]
+    return [line.strip() for line in text_lines(path, _unzipped(path)) if line.strip()]
 
 
 def _unzipped(path: Path) -> bytes:
