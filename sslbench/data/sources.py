@@ -87,7 +87,7 @@ def open_dataset(
     read = _read_splits if isinstance(source, Mapping) else _read
     name, parts = read(source, skip_corrupt, every_image)
     dataset = assemble(name, parts, skip_corrupt=skip_corrupt, every_image=every_image)
-    is_path = isinstance(source, str | Path)
+    is_path = isinstance(source, str | os.PathLike)
     return replace(dataset, location=str(absolute(str(source)).resolve()) if is_path else None)
 
 
@@ -161,16 +161,16 @@ def _read_splits(source: Any, skip_corrupt: bool, every_image: bool) -> tuple[st
                 "dataset, or give one of its splits."
             )
         names.append(name)
-        for key, part in found.items():  # Two, where only some of an object's images have labels.
-            key = split if key != UNLABELED else key if split == "train" else f"partial {split}"
-            if key in parts:
-                raise UsageError(f"Move the training images that have no label into {key}.")
-            root = part.images.paths.root if isinstance(part.images, FileImages) else None
-            trained = parts["train"].labels if "train" in parts else None
-            if root and not part.labels and normalised(root.name) in (trained or ()):
-                # A lone class folder was passed through like the folder around an archive.
-                part = replace(part, labels=[normalised(root.name)] * len(part.images))
-            parts[key] = replace(part, labels=None) if key == UNLABELED else part
+        if UNLABELED in found:  # Only some of an object's images have labels.
+            is_free = split == "train" and UNLABELED not in members
+            parts[UNLABELED if is_free else f"{UNLABELED}_{split}"] = found.pop(UNLABELED)
+        [part] = found.values()
+        if isinstance(part.images, FileImages) and not part.labels and "train" in parts:
+            # The reader passes through a lone class folder, as it does an archive's.
+            folder = normalised(part.images.paths.root.name)
+            if folder in (parts["train"].labels or ()):
+                part = replace(part, labels=[folder] * len(part.images))
+        parts[split] = replace(part, labels=None) if split == UNLABELED else part
     return names[0], parts
 
 
