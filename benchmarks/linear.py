@@ -72,10 +72,8 @@ class Linear(LinearProbe):
         return {"": [ProbeJob("linear", train, rows, heads, chosen["batch_size"], schedule, key)]}
 
     def run(self, encoder: Encoder, dataset: Dataset, context: Context, folder: Path) -> Outcome:
-        outcome, images = (
-            super().run(encoder, dataset, context, folder),
-            len(dataset.splits["train"]),
-        )
+        outcome = super().run(encoder, dataset, context, folder)
+        images = len(dataset.splits["train"])
         chosen, usual = self.protocol(images), RECIPES[self.config.recipe]["batch_size"]
         if self.config.batch_size is None and chosen["batch_size"] != usual:
             outcome.notes.append(

@@ -1,35 +1,58 @@
-"""Imports run one way."""
+"""Imports run one way, and built-in plugins have no privilege over a third party's."""
 
 import ast
 from graphlib import TopologicalSorter
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 
 PROJECT = Path(__file__).parents[1]
+LAYERS = [
+    "runtime", "schema", "releases", "reporting", "data", "algorithms", "nn", "encoders",
+    "training", "evaluation", "scoring", "analysis", "sweeps", "cli", "__main__", "__init__",
+]  # fmt: skip
 
 
-def imports():
-    """(importer, imported) for the core's modules, each as the parts of its name."""
+def imports_of(path):
+    """Each name from sslbench, as the parts of its dotted path below that."""
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            start = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            for top, *parts in ((start + alias.name).split(".") for alias in node.names):
+                if top == "sslbench":
+                    yield tuple(parts)
+
+
+def core_imports():
     for path in (PROJECT / "sslbench").rglob("*.py"):
         importer = path.relative_to(PROJECT / "sslbench").with_suffix("").parts
-        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
-            if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("sslbench"):
-                for alias in node.names:
-                    yield importer, (*node.module.split(".")[1:], alias.name)
+        yield from ((importer, imported) for imported in imports_of(path))
 
 
-@pytest.mark.parametrize("depth", [1, 2], ids=["folders", "modules"])
-def test_no_import_leads_back(depth):
+def test_a_folder_imports_only_those_before_it_and_no_plugin():
+    for importer, imported in core_imports():
+        assert imported[0] in LAYERS[: LAYERS.index(importer[0]) + 1], (importer, imported)
+
+
+def test_no_import_between_modules_leads_back():
     graph = TopologicalSorter()
-    for importer, imported in imports():
-        if importer[:depth] != imported[:depth]:
-            graph.add(importer[:depth], imported[:depth])
+    for importer, imported in core_imports():
+        if importer[:2] != imported[:2]:
+            graph.add(importer[:2], imported[:2])
     order = list(graph.static_order())
-    assert order.index(("training", "run")[:depth]) < order.index(("cli", "main")[:depth])
+    assert order.index(("training", "run")) < order.index(("cli", "main"))
 
 
-def test_the_core_imports_no_method_and_no_benchmark():
-    folders = {imported[0] for _, imported in imports()}
-    assert "training" in folders
-    assert not folders & {"methods", "benchmarks"}
+def test_only_what_presents_results_imports_reporting():
+    users = {importer[0] for importer, imported in core_imports() if imported[0] == "reporting"}
+    assert users == {"reporting", "analysis", "cli", "__init__"}
+
+
+@pytest.mark.parametrize("folder", ["methods", "benchmarks"])
+def test_plugins_import_only_public_names(folder):
+    names = [(p.name, name) for p in (PROJECT / folder).glob("*.py") for name in imports_of(p)]
+    assert len(names) > 40
+    for file, (*module, name) in names:
+        assert module in ([], ["nn"], ["scoring"]), (file, module)
+        assert name in import_module(".".join(["sslbench", *module])).__all__, (file, name)

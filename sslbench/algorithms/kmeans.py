@@ -4,7 +4,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional as F
 from torch.nn.functional import embedding_bag, normalize
 
 from sslbench.algorithms.rows import Engine, as_tensor, faiss_index, pick_engine
@@ -180,5 +179,5 @@ def distributed_kmeans(rows: Tensor, centroids: Tensor, iterations: int) -> tupl
     for _ in range(iterations):
         sums = all_sum(torch.zeros_like(centroids).index_add_(0, nearest(centroids), rows))
         is_used = sums.ne(0).any(1, keepdim=True)
-        centroids = torch.where(is_used, F.normalize(sums, dim=1), centroids)
+        centroids = torch.where(is_used, normalize(sums, dim=1), centroids)
     return centroids, nearest(centroids)

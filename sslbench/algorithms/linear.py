@@ -146,9 +146,8 @@ class LogisticPath:
             shares = [
                 math.prod((math.log(cost) - b) / (a - b) for b in places if b != a) for a in places
             ]
-            yield torch.stack([s * w for s, (_, w) in zip(shares, self._solved, strict=True)]).sum(
-                0
-            )
+            parts = [s * weights for s, (_, weights) in zip(shares, self._solved, strict=True)]
+            yield torch.stack(parts).sum(0)
 
     def _improve(self, penalty: float, iterations: int, tolerance: float) -> bool:
         start, (to_weights, to_step) = self._weights, self._coordinates(penalty)

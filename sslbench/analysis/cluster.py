@@ -22,7 +22,6 @@ from sslbench.analysis.gallery import (
     render_gallery,
 )
 from sslbench.analysis.items import Items, open_images, read_features
-from sslbench.analysis.prototypes import open_method
 from sslbench.data.sources import Data
 from sslbench.encoders.cache import Features
 from sslbench.encoders.encoder import EncoderSettings
@@ -129,13 +128,8 @@ def cluster(
         raise UsageError(f"--seed must be from 0 to {2**32 - 1}, but is {seed}.")
     settings = validate(ClusterSettings, parse_overrides(set))
     count, chosen = _read_k(k), distributed.start(device)
-    plan = _Plan(
-        count,
-        open_method(weights, method, backbone) if prototypes else None,
-        int(seed),
-        settings,
-        chosen,
-    )
+    trained = algorithms.open_method(weights, method, backbone) if prototypes else None
+    plan = _Plan(count, trained, int(seed), settings, chosen)
     _warn_of_idle_settings(plan, has_encoder=features is None)
 
     if features is not None:

@@ -12,8 +12,8 @@ from sslbench.data.files import FileImages
 from sslbench.data.listing import natural_order, normalised
 from sslbench.data.sources import Data, is_share_of_train, open_dataset
 from sslbench.encoders.cache import Features
+from sslbench.evaluation import feature_files
 from sslbench.evaluation.benchmark import Benchmark, NotApplicable
-from sslbench.evaluation.feature_files import FeaturesFile
 from sslbench.runtime.errors import UsageError
 from sslbench.runtime.files import absolute, cache_root
 
@@ -104,14 +104,14 @@ class _Unsplit(Benchmark):
         return ("features", "labels") if "labels" in available else ("features",)
 
 
-def read_features(path: str | Path) -> tuple[Items, Features]:
+def read_features(source: feature_files.Features) -> tuple[Items, Features]:
     """The rows of ``features`` (N, D), with their ``labels`` (N,) if the file has them."""
-    file = FeaturesFile(path)
+    file = feature_files.FeaturesFile(source)
     try:
         arrays = file.arrays_for("cluster", _Unsplit(None))
     except NotApplicable as error:
         raise UsageError(
-            f"Cannot cluster {path}. {error} Save it with "
+            f"Cannot cluster {file.path}. {error} Save it with "
             "numpy.savez(file, features=..., labels=...); the labels are optional."
         ) from error
     rows, labels = range(len(arrays["features"])), arrays.get("labels")
@@ -119,7 +119,7 @@ def read_features(path: str | Path) -> tuple[Items, Features]:
         return Items(file.model.name, rows, [None] * len(rows)), arrays["features"]
     if labels.ndim > 1:
         raise UsageError(
-            f"'labels' in {path} has the shape {labels.shape}. "
+            f"'labels' in {file.path} has the shape {labels.shape}. "
             "Save one class for each row, or no labels."
         )
     classes = labels.tolist() if labels.dtype.kind == "U" else list(map(int, labels.tolist()))

@@ -307,7 +307,7 @@ def _for_spreadsheet(value: Any) -> Any:
 
 
 def _to_html(table: Table) -> str:
-    from sslbench.reporting.report import to_html  # The others need not wait for matplotlib.
+    from sslbench.reporting.report import to_html  # The others need not wait for Jinja.
 
     return to_html(table)
 

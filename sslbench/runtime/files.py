@@ -1,6 +1,5 @@
 """Where data and caches live, and writing files whole or not at all."""
 
-import codecs
 import errno
 import os
 import re
@@ -33,21 +32,6 @@ def read_bytes(path: Path) -> bytes:
         return path.read_bytes()
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-
-
-def read_text(path: Path) -> str:
-    """The text of a UTF-8 or UTF-16 file, without its byte-order mark and with Unix newlines."""
-    try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = content.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise UsageError(f"{path}, line {line}: not UTF-8 text. Save it as UTF-8.") from error
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def absolute(path: str | Path) -> Path:

@@ -87,7 +87,8 @@ class Monitor:
         record, epoch = history[-1], len(history)
         if epoch in (1, epochs) or time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
             figures = [describe_terms({name: record[name] or 0 for name in terms})]
-            figures += [text.format(record[k]) for k, text in _SHOWN.items() if record.get(k)]
+            known = [key for key in _SHOWN if record.get(key) is not None]
+            figures += [_SHOWN[key].format(record[key]) for key in known]
             logger.info(f"Epoch {epoch}/{epochs}: {', '.join(figures)}")
             self._last_line = time.monotonic()
         symptom = collapse_symptom(history, method.chance_loss())

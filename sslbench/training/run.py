@@ -126,8 +126,10 @@ def train(
 
 
 def _stored_name(value: str | Path | nn.Module | None, with_weights: bool = False) -> str | None:
-    if not isinstance(value, nn.Module):
+    if isinstance(value, str | Path | None):
         return str(value) if value else None
+    if not isinstance(value, nn.Module):
+        raise UsageError(f"{value!r:.80} is no network. Give a name, or an instance of nn.Module.")
     weights = f"-{digest_module(value)[:8]}" if with_weights else ""
     return plugins.OBJECT + type(value).__name__ + weights
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import sslbench
-from sslbench.analysis.prototypes import open_method
+from sslbench.analysis.assignments import open_method
 from sslbench.data.sources import open_dataset
 from sslbench.data.views.fixed import CentreCrop, normalise_pixels
 

@@ -72,6 +72,12 @@ def test_a_code_page_that_is_not_known_is_never_read_in_silence(read, capsys):
     assert "cp1252: koèka. If that looks wrong, save it as UTF-8" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(("encoding", "label"), [("cp949", "고양이"), ("cp932", "りんご")])
+def test_another_script_is_refused_and_not_read_as_cyrillic(read, encoding, label):
+    with pytest.raises(UsageError, match="line 2: not UTF-8"):
+        read(f"path,label\nim/1.jpg,{label}\nim/2.jpg,{label}".encode(encoding))
+
+
 @given(st.lists(st.text("aZ€ёж猫犬→É🐱/,", min_size=1), min_size=1, max_size=8))
 @example(["images/猫/1c1782d7.jpg,猫", "images/犬/7bc4c551.jpg,犬"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

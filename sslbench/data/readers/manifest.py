@@ -29,8 +29,9 @@ _COLUMNS = {
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_LINES = 20
 _UNICODE = ["ascii", "utf_8", "utf_16"]
-# With cp1250 or a CJK code page to choose from too, many short Western files are taken for it.
-_ENCODINGS = [*_UNICODE, "cp1252", "cp1251"]
+# On a few short names the library takes Western text for any of these, so they compete only where
+# whole words are beyond ASCII. Of them, only cp1251 is told reliably enough to be read.
+_OTHER_SCRIPTS = ["cp1251", "cp1253", "cp932", "gbk", "cp949", "cp950"]
 
 
 def read_manifest(file: Path, skip_corrupt: bool) -> dict[str, Part]:
@@ -83,21 +84,16 @@ def _existing(folder: str, path: str) -> str | None:
 
 def text_lines(file: Path, content: bytes) -> list[str]:
     """The lines of a table, whatever its line ends, in Unicode or a code page of Windows."""
-    # No cut-off and no guess at the language, which paths in English would decide.
-    matches = from_bytes(
-        content, threshold=math.inf, language_threshold=math.inf, cp_isolation=_ENCODINGS
-    )
-    # Bytes that cp1252 lacks are rare letters in cp1251, and common in Shift JIS.
-    if {name for match in matches for name in match.could_be_from_charset} <= {"cp1251"}:
+    pages = _OTHER_SCRIPTS if re.search(rb"[\x80-\xff]{3}", content) else ["cp1252"]
+    matches = from_bytes(content, threshold=math.inf, cp_isolation=_UNICODE + pages)
+    best = min(matches, key=lambda match: match.encoding not in _UNICODE, default=None)
+    if best is None or not {*best.could_be_from_charset} & {*_UNICODE, pages[0]}:
         line = content.decode(errors="replace").partition("\ufffd")[0].count("\n") + 1
         raise UsageError(f"{file}, line {line}: not UTF-8 text. Save it as UTF-8.")
-    # The library goes by looks. It can prefer a code page to valid UTF-8, and cp1251 for "maçã".
-    unlikely = "" if re.search(rb"[\x80-\xff]{3}", content) else "cp1251"
-    best = min(matches, key=lambda m: (m.encoding not in _UNICODE, m.encoding == unlikely))
     if best.encoding not in _UNICODE:
         words = dict.fromkeys(w for w in re.split(r"[,;\t|/\\\r\n]", str(best)) if not w.isascii())
         logger.warning(
-            f"{file} is not Unicode, so it is read as {max(best.could_be_from_charset)}: "
+            f"{file} is not Unicode, so it is read as {pages[0]}: "
             f"{some_of(words, 5)}. If that looks wrong, save it as UTF-8."
         )
     return re.split(r"\r\n?|\n", str(best))
