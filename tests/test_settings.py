@@ -1,9 +1,13 @@
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from sslbench import Settings, UsageError
 from sslbench.runtime.settings import merge, parse_overrides, read_yaml, validate
+
+LAUGHS = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(9))
 
 
 class Inner(Settings):
@@ -34,8 +38,15 @@ def test_files_from_any_editor_read_alike(encoding, newline):
         (b"inner.rate: 0,5\n", "Bad value '0,5' for 'inner.rate'"),
         (b"Inner.Rate: 1\n", "Did you mean 'inner.rate'"),
         (b"# caf\xe9\ninner.rate: 1\n", "not UTF-8"),
+        (b"inner: {rate: 1}\ninner.rate: 2\n", "'inner.rate' is given twice, nested and dotted"),
+        (b"inner.rate: 1:30\n", "Bad value '1:30'"),
+        (b"inner: " + b"[" * 5000, "over 32 levels deep"),
+        (b"inner: &a {rate: *a}", "over 32 levels deep"),
+        (b"a." * 400 + b"a: 1", "over 32 levels deep"),
+        (LAUGHS.encode(), "over 100,000 values"),
         (b"inner: !!python/name:os.getcwd\n", "not valid YAML"),
     ],
+    ids=lambda value: str(value)[:30],
 )
 def test_a_doubtful_file_is_refused_with_its_cause(content, message):
     Path("a.yaml").write_bytes(content)
@@ -48,3 +59,25 @@ def test_later_overrides_win_in_either_form():
     expected = {"inner": {"rate": 0.5, "sizes": [3]}}
     assert parse_overrides(words) == parse_overrides({"inner.rate": 0.5, "inner.sizes": [3]})
     assert parse_overrides(words) == expected
+
+
+@given(st.integers(0, 9999), st.integers(0, 3))
+def test_leading_zeros_change_no_number(number, zeros):
+    assert parse_overrides([f"epochs={'0' * zeros}{number}"]) == {"epochs": number}
+
+
+def test_a_section_whose_lines_are_commented_out_changes_nothing():
+    Path("a.yaml").write_text("inner:\n  # rate: 3\n")
+    layer = read_yaml(Path("a.yaml"))
+    assert validate(Outer, merge(layer)) == Outer()
+    assert validate(Outer, merge({"inner.rate": 2}, layer)).inner.rate == 2
+
+
+def test_aliases_and_merge_keys_work():
+    Path("a.yaml").write_text("a: &shared {x: 1, y: 2}\nb: {<<: *shared, y: 3}\n")
+    assert read_yaml(Path("a.yaml"))["b"] == {"x": 1, "y": 3}
+
+
+def test_a_huge_input_size_is_refused_at_once(cli):
+    refused = cli("evaluate", "--weights=random:resnet18", "--set=encoder.input_size=100000")
+    assert (refused.exit_code, "4096" in refused.stderr) == (2, True)

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from sslbench.algorithms import sinkhorn as sinkhorn_module
 from sslbench.algorithms.kmeans import distributed_kmeans
 from sslbench.algorithms.sinkhorn import balanced_labels, sinkhorn
-from sslbench.methods.carp import carp_loss
+from sslbench.methods.carp import carp_loss, plain_carp_loss
 from sslbench.methods.simclr import simclr_loss
 
 seeds = st.integers(0, 2**16)
@@ -45,9 +45,12 @@ def test_blockwise_carp_has_the_gradients_of_the_plain_formula(seed, views, imag
     rest = normal(seed + 3, 2, images, 5), normal(seed + 4, 13, 5), partition
     found = 3 * carp_loss(student, prototypes, *rest)["loss"]
     expected = 3 * carp_by_autograd(student, prototypes, *rest)
-    torch.testing.assert_close(found, expected)
-    gradients = (torch.autograd.grad(loss, [student, prototypes]) for loss in (found, expected))
-    torch.testing.assert_close(*gradients)
+    logits = student @ F.normalize(prototypes).T, rest[0] @ F.normalize(rest[1]).T
+    plain = plain_carp_loss(*logits, partition)
+    torch.testing.assert_close(carp_loss(student, prototypes, *rest), plain)
+    wanted = expected, torch.autograd.grad(expected, [student, prototypes])
+    for loss in (found, 3 * plain["loss"]):
+        torch.testing.assert_close((loss, torch.autograd.grad(loss, [student, prototypes])), wanted)
 
 
 def test_half_precision_is_promoted_even_under_autocast():

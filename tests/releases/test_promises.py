@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import runpy
 import shutil
 from pathlib import Path
 
@@ -42,6 +43,45 @@ def test_nothing_that_was_offered_is_gone():
     for kind, owners in json.loads((HERE / "offered.json").read_text()).items():
         for owner, names in owners.items():
             assert set(names.split()) <= set(offered[kind][owner]), (kind, owner)
+
+
+def test_the_classes_keep_their_members_and_take_their_arguments():
+    tool = runpy.run_path(str(HERE / "members.py"))
+    classes = tool["public_classes"]()
+    for owner, members in json.loads((HERE / "members1.json").read_text()).items():
+        now = tool["members"](classes[owner])
+        for name, parameters in members.items():
+            before, after = parameters.split(), now[name].split()
+            if (owner, name) == ("Dataset", "__init__"):  # Programs are only handed one.
+                continue
+            assert len(after) >= len(before), (owner, name)
+            assert all(map(lambda old, new: new in (old, f"{old}="), before, after)), (owner, name)
+            assert all(added.endswith("=") for added in after[len(before) :]), (owner, name)
+
+
+def test_the_programs_of_a_released_manual_run():
+    programs = HERE / "programs1"
+    assert runpy.run_path(str(programs / "verbs.py"))["frame"]["model"].nunique() == 2
+    run = sslbench.train(f"{programs}/balanced.py:Balanced", data="digits", max_steps=2)
+    files = sslbench.evaluate(run, data="digits", suite=f"{programs}/nearest_mean.py:NearestMean")
+    assert sslbench.compare(files)["value"].item() > 30
+
+
+def test_a_kept_file_of_features_gives_the_scores_that_it_gave():
+    shutil.copytree(HERE / "features1", ".", dirs_exist_ok=True)
+    before = sslbench.compare("features.json", metrics="all")
+    settings = {"knn.ks": 5, "svm.shots": 2, "retrieval.ks": 1}
+    suite = "knn,svm,retrieval,rank"
+    sslbench.evaluate(features="features.npz", suite=suite, set=settings, out=".")
+    after = sslbench.compare("features.json", metrics="all")
+    assert json.loads(Path("features.json").read_text())["environment"]["sslbench"] != "0.1.0"
+    assert after["value"].tolist() == pytest.approx(before["value"].tolist(), rel=1e-6)
+
+
+def test_a_kept_sweep_is_still_finished(cli):
+    shutil.copytree(HERE / "sweep1", ".", dirs_exist_ok=True)
+    done = cli("sweep", "study.yaml", "--out=scores", "--runs=folders", "--dry-run")
+    assert done.stdout.split() == ["finished", "swav"]
 
 
 def test_a_kept_checkpoint_gives_the_features_that_it_gave():

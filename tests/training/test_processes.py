@@ -89,3 +89,9 @@ def test_each_process_keeps_its_own_queue_or_memory(folder, name, buffer):
 def test_another_number_of_processes_is_refused(folder, train):
     with pytest.raises(UsageError, match="it was trained on 2"):
         train("swav", out=folder / "swav", resume=True)
+
+
+def test_batch_norm_spans_the_processes(ranks, cases):
+    expected = runpy.run_path(str(SCRIPT))["normalised"](cases["swav"]["embeddings"][0].clone())
+    found = tuple(map(torch.cat, zip(*(rank["batch_norm"] for rank in ranks), strict=True)))
+    torch.testing.assert_close(found, expected, **EXACT)

@@ -182,3 +182,86 @@ def test_weights_alone_do_not_resume_but_initialise(train):
     second = train("swav", still, init="first/checkpoint.pth", seed=1, max_steps=1, out="second")
     name = "student.backbone.conv1.weight"
     torch.testing.assert_close(second["model"][name], first["model"][name])
+
+
+@pytest.fixture
+def broken(jpegs, monkeypatch):
+    """A file of the folder `photos`, cut short. It is first read in the third step."""
+    monkeypatch.setattr(loader, "_MEMORY_BYTES", 0)  # As with too many photos to read ahead.
+    shutil.copytree(jpegs, "photos")
+    file = sorted(Path("photos").iterdir())[np.random.default_rng([0, 0]).permutation(34)[20]]
+    file.write_bytes(file.read_bytes()[:300])
+    return file
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_corrupt_image_saves_the_run_which_ends_the_same_once_that_is_mended(
+    cli, words, train, broken, jpegs, assert_same_run, workers
+):
+    settings = {"runtime.workers": workers, "runtime.probe_images": 0}
+    failed = cli(*words("swav", settings, data="./photos"))
+    assert (failed.exit_code, saved_step()) == (2, 2)
+    assert broken.name in failed.stderr
+    assert "--resume --skip-corrupt" in failed.stderr
+    shutil.copy(jpegs / broken.name, broken)
+    resumed = train("swav", settings, data="./photos", resume=True)
+    assert_same_run(resumed, train("swav", settings, data=jpegs, out="unbroken"))
+
+
+@pytest.mark.parametrize("remedy", ["skip", "remove"])
+def test_or_goes_on_without_it(train, broken, remedy, capsys):
+    arguments = {"set": {"runtime.workers": 0}, "data": "./photos"}
+    with pytest.raises(UsageError, match=broken.name):
+        train(**arguments)
+    if remedy == "remove":
+        broken.unlink()
+    arguments |= {"resume": True, "skip_corrupt": remedy == "skip"}
+    train(**arguments, max_steps=5)
+    assert train(**arguments)["step"] == 8
+    assert f"others stand in for {broken.name}" in capsys.readouterr().err
+
+
+def test_an_image_that_breaks_after_the_start_loses_nothing_either(train, broken, jpegs):
+    damaged = broken.read_bytes()
+    shutil.copy(jpegs / broken.name, broken)
+
+    class Breaks(sslbench.Callback):
+        def on_epoch_end(self, state, record):
+            broken.write_bytes(damaged)
+
+    arguments = {"set": {"runtime.workers": 0, "epochs": 3}, "data": "./photos"}
+    with pytest.raises(UsageError, match=broken.name):
+        train(**arguments, callbacks=[Breaks()])
+    assert 4 <= saved_step() <= 8
+    finished = train(**arguments, resume=True, skip_corrupt=True)
+    assert [record["step"] for record in finished["history"]] == [4, 8, 12]
+
+
+def test_a_run_that_skipped_from_the_start_resumes(train, broken):
+    arguments = {"set": {"runtime.workers": 0}, "data": "./photos", "skip_corrupt": True}
+    assert train(**arguments, max_steps=3)["setup"]["images"] == 33
+    assert train(**arguments, resume=True)["step"] == 8
+
+
+def test_a_cut_checkpoint_is_not_offered_as_weights(train):
+    train(max_steps=1)
+    CHECKPOINT.write_bytes(CHECKPOINT.read_bytes()[:5000])
+    with pytest.raises(UsageError, match=r"cut short\. Copy it again, or delete it") as refused:
+        train(resume=True)
+    assert "--init" not in str(refused.value)
+    CHECKPOINT.unlink()
+    assert train(resume=True)["step"] == 8
+
+
+def test_stl10_trains_on_its_unlabelled_images_but_a_run_without_them_resumes(train):
+    folder, random = Path(os.environ["SSLBENCH_DATA"], "stl10_binary"), np.random.default_rng(0)
+    folder.mkdir()
+    for split in ("train", "test"):
+        (folder / f"{split}_X.bin").write_bytes(random.bytes(16 * 3 * 96 * 96))
+        (folder / f"{split}_y.bin").write_bytes(bytes([1, 2] * 8))
+    train(data="stl10", max_steps=1)
+    (folder / "unlabeled_X.bin").write_bytes(random.bytes(24 * 3 * 96 * 96))
+    assert train(data="stl10", resume=True)["setup"]["images"] == 16
+    whole = train(data="stl10", out="whole")
+    assert whole["setup"]["images"] == 40
+    assert "knn_teacher" in whole["history"][0]

@@ -3,11 +3,13 @@ import os
 import re
 import signal
 import threading
+import time
 from pathlib import Path
 
 import pytest
 import torch
 import yaml
+from filelock import FileLock
 
 from sslbench import RunError, UsageError
 from sslbench.runtime.errors import Interrupted
@@ -247,3 +249,35 @@ def test_a_second_ctrl_c_ends_a_run_that_will_not_stop():
     with pytest.raises(KeyboardInterrupt):
         sweep_run._run_all({"stubborn": job}, [Slot()])
     assert not Path("outlived").exists()
+
+
+def test_cases_as_people_type_them():
+    Path("a.yaml").write_text(
+        "train:\n  # epochs: 3\ncases:\n  default:\n  64: {batch_size: 64}\n"
+        "  on: {runtime.compile: on}\n  0.10: {optimizer.lr: 0.10}\ngrid:\nevaluate:\n"
+    )
+    assert expand(read_sweep(Path("a.yaml")), {}) == {
+        "default": {},
+        "64": {"batch_size": 64},
+        "on": {"runtime": {"compile": True}},
+        "0.10": {"optimizer": {"lr": 0.1}},
+    }
+
+
+def test_an_out_that_cannot_be_written_is_found_before_training(cli, write, launched):
+    write()
+    Path("file").touch()
+    refused = cli("sweep", "study.yaml", "--out=file/results")
+    assert (refused.exit_code, launched) == (2, [])
+    assert "file/results" in refused.stderr
+
+
+def test_a_killed_sweeps_run_saves_and_ends(write, images, spawn):
+    write(train={"method": "carp", "data": str(images), "recipe": "tiny", "epochs": 10**6})
+    sweep, folder = spawn(["sweep", "study.yaml", "--set=batch_size=8"]), Path("runs/study/run")
+    while not (folder / "checkpoint.pth").exists():
+        assert sweep.is_alive()
+        time.sleep(0.05)
+    sweep.kill()
+    with FileLock(folder / ".lock", timeout=60):  # The run holds it for as long as it lives.
+        assert torch.load(folder / "checkpoint.pth")["step"] >= 4

@@ -2,18 +2,23 @@
 
 import json
 import math
+import re
 from pathlib import Path
 
 import pytest
 import torch
 import yaml
+from hypothesis import example, given
+from hypothesis import strategies as st
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import sslbench
-from sslbench import Method
+from sslbench import Method, UsageError
 from sslbench.data.sources import open_dataset
+from sslbench.encoders.inference import ExtractionSettings
 from sslbench.runtime import plugins
 from sslbench.runtime.settings import merge, validate
+from sslbench.scoring import LinearProbe
 from sslbench.training.batches import BatchStream, Plan
 from sslbench.training.config import config_type, default_recipe, recipe_names, recipe_values
 from sslbench.training.monitor import collapse_symptom
@@ -260,3 +265,47 @@ def test_a_corrupt_image_stops_the_run_with_its_name(cli, words, jpegs, workers)
     assert refused.exit_code == 2
     assert "broken.jpg" in refused.stderr
     assert "Traceback" not in refused.stderr
+
+
+def test_a_short_run_leaves_a_recipes_warm_up_but_not_its_own(train):
+    small = {"backbone.arch": "resnet-narrow", "views.size": 8, "epochs": 5}
+    state = train("swav", small, recipe="cifar")
+    assert state["config"]["optimizer"]["warmup_epochs"] == 0.5
+    rates = [record["lr"] for record in state["history"]]
+    assert rates == sorted(rates, reverse=True)
+    own = train("swav", small | {"optimizer.warmup_epochs": 9}, max_steps=1, out="own")
+    assert own["config"]["optimizer"]["warmup_epochs"] == 9
+
+
+@given(st.integers(2, 5000), st.sampled_from([CPU, CUDA]))
+@example(262, CUDA)
+@example(262, CPU)
+def test_a_batch_is_never_split_into_crumbs(total, device):
+    _, config = recipe("carp", "imagenet", 10**6, {"batch_size": total, "accumulation": None})
+    most = 128 if device is CUDA else 16
+    try:
+        plan = Plan.of(config, 10**6, device, 1)
+    except UsageError as error:
+        total = int(re.search(r"batch_size=(\d+)", str(error))[1])
+        plan = Plan.of(config.model_copy(update={"batch_size": total}), 10**6, device, 1)
+    assert plan.batch_size * plan.accumulation == total
+    assert min(total, most / 4) <= plan.batch_size <= 1.25 * most
+
+
+def test_a_config_may_share_its_name_with_a_method_which_may_import_its_siblings(cli, words):
+    Path("plugin").mkdir()
+    Path("plugin/base.py").write_text("from sslbench.methods.simclr import SimCLR")
+    Path("plugin/mine.py").write_text(
+        "import base\nfrom .base import SimCLR\nclass Mine(SimCLR): caveat = base.__name__"
+    )
+    Path("plugin/mine.yaml").write_text("seed: 5\noptimizer: {lr: 0.07}")
+    assert cli(*words("plugin/mine.py:Mine", config="plugin/mine.yaml", max_steps=1)).exit_code == 0
+    state = torch.load("run/checkpoint.pth")
+    assert (state["seed"], state["config"]["optimizer"]["lr"], state["caveat"]) == (5, 0.07, "base")
+
+
+@pytest.mark.parametrize("name", ["bf16", "bfloat16"])
+def test_half_precision_has_both_names_everywhere(name):
+    assert recipe("carp", "tiny", 36, {"precision": name})[1].precision == "bf16"
+    assert ExtractionSettings(precision=name).precision == "bf16"
+    assert LinearProbe.Config(precision=name).precision == "bf16"

@@ -1,5 +1,7 @@
 """What each process of test_processes.py runs. It saves what it found as RANK.pt."""
 
+from contextlib import nullcontext
+
 import torch
 
 import sslbench
@@ -10,6 +12,7 @@ from sslbench.methods.dino import dino_loss, moved_center
 from sslbench.methods.simclr import simclr_loss
 from sslbench.methods.swav import swav_codes, swav_loss
 from sslbench.runtime import distributed
+from sslbench.training.batch_norm import SyncBatchNorm
 
 
 def share(tensor):
@@ -43,7 +46,15 @@ def losses(carp, swav, dino):
     found["kmeans"] = distributed_kmeans(embeddings[0], prototypes[:3], 3)
     found["sela"] = balanced_labels(embeddings[0], prototypes[:3], 0.1, 1e-9, 300)
     keep("simclr", simclr_loss(embeddings.requires_grad_(), 0.1), embeddings)
+    found["batch_norm"] = normalised(share(swav["embeddings"])[0])
     return found
+
+
+def normalised(rows):
+    """BatchNorm's output, and the gradient that a loss over all processes' outputs sends back."""
+    with SyncBatchNorm() if distributed.world_size() > 1 else nullcontext():
+        outputs = torch.nn.BatchNorm1d(rows.shape[1]).double()(rows.requires_grad_())
+    return outputs.detach(), torch.autograd.grad(outputs.exp().sum(), rows)[0]
 
 
 if __name__ == "__main__":
