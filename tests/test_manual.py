@@ -3,10 +3,15 @@
 import json
 import re
 import shlex
+import subprocess
+import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from textwrap import indent
 
 import pytest
+import torch
 
 import sslbench
 from sslbench import Method
@@ -53,7 +58,7 @@ def test_the_demo_covers_every_method_and_goes_on_where_it_stopped(cli, monkeypa
 
 
 def test_a_method_of_ones_own(cli):
-    [source], [recipes] = (blocks("docs/adding-a-method.md", kind) for kind in ("python", "yaml"))
+    source, recipes = (blocks("docs/adding-a-method.md", kind)[0] for kind in ("python", "yaml"))
     assert len(source.splitlines()) < 50
     Path("balanced.py").write_text(source)
     Path("balanced.yaml").write_text(recipes)
@@ -67,11 +72,53 @@ def test_a_method_of_ones_own(cli):
     assert "Did you mean 'long'" in unknown.stderr
 
 
-def test_the_python_example():
+def test_the_hooks_of_a_method_of_ones_own():
+    source, *hooks = blocks("docs/adding-a-method.md", "python")
+    found = {"Crops": sslbench.nn.Crops}
+    exec(source + "class Hooked(Balanced):\n" + indent("\n".join(hooks), "    "), found)
+
+    class Whole(found["Hooked"]):
+        def __init__(self, config, setup):
+            super().__init__(config, setup)
+            self.register_buffer("memory", torch.zeros(setup.images, 64))
+
+        def forward(self, batch):
+            return super().forward(replace(batch, views=batch.views[1:]))
+
+    state = torch.load(sslbench.train(Whole, data="digits", max_steps=2))
+    assert state["views"] == "1x16+2x16"
+    assert state["model"]["memory"].any(1).all()
+    rest, projector = (group["lr"] for group in state["optimizer"]["param_groups"])
+    assert rest < projector
+
+
+def test_the_python_example_and_its_callback():
+    example, callback = blocks("docs/python-api.md", "python")
     found = {}
-    exec(blocks("docs/python-api.md", "python")[0], found)
-    assert found["frame"]["model"].nunique() == 2
-    assert found["encoder"].input_size == 16
+    exec(example, found)
+    nmi = found["frame"].query("metric == 'nmi'").set_index("model")["value"]
+    assert nmi["swapped-tensordataset-step110"] > nmi["pixels"]
+    assert set(found["frame"]["benchmark"]) == {"kmeans", "nearest_mean"}
+    exec(callback, found)
+    history = torch.load("runs/carp-digits/checkpoint.pth")["history"]
+    assert [record["knn_teacher"] > 93 for record in history].index(True) == len(history) - 1
+
+
+def test_a_type_checker_accepts_the_python_example_and_sees_real_signatures(request):
+    example = blocks("docs/python-api.md", "python")[0]
+    mistakes = [
+        'sslbench.train(Swapped, epochs="ten")',
+        "sslbench.train(NearestMean)",
+        "sslbench.evaluate(checkpoint, suit='knn')",
+        "sslbench.nn.mlp(128)",
+    ]
+    Path("example.py").write_text(example + "\n".join(mistakes))
+    cache = request.config.rootpath / ".mypy_cache/example"
+    command = [sys.executable, "-m", "mypy", "--strict", f"--cache-dir={cache}", "example.py"]
+    report = subprocess.run(command, capture_output=True, text=True).stdout
+    faulty = [int(line) for line in re.findall(r"^example.py:(\d+): error", report, re.M)]
+    first = len(example.splitlines()) + 1
+    assert faulty == list(range(first, first + len(mistakes))), report
 
 
 def test_the_config_and_the_sweep(cli):
@@ -93,9 +140,19 @@ def test_every_training_setting_is_described(name):
     assert {leaf for leaf in leaves if not re.search(rf"[`.]{leaf}`", text)} == set()
 
 
-def test_the_api_page_lists_the_public_names():
-    rows = re.findall(r"^\| (`.*?) \|", page("docs/python-api.md"), re.M)
-    assert sorted(re.findall(r"`(\w+)`", " ".join(rows))) == sorted(sslbench.__all__)
+@pytest.mark.parametrize(
+    ("module", "name", "title"),
+    [
+        (sslbench, "python-api", "Public names"),
+        (sslbench.nn, "adding-a-method", "The toolkit"),
+        (sslbench.scoring, "adding-a-benchmark", "The toolkit"),
+    ],
+)
+def test_the_public_names_exist_and_are_listed(module, name, title):
+    section = page(f"docs/{name}.md").partition(f"## {title}")[2].partition("\n## ")[0]
+    rows = re.findall(r"^\| (`.*?) \|", section, re.M)
+    assert sorted(re.findall(r"`(\w+)`", " ".join(rows))) == sorted(module.__all__)
+    assert all(hasattr(module, public) for public in module.__all__)
 
 
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)

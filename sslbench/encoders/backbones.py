@@ -96,6 +96,8 @@ def build_backbone(settings: BackboneSettings, module: nn.Module | None = None) 
 
 
 def copy_module(module: nn.Module) -> nn.Module:
+    if any(map(nn.parameter.is_lazy, module.parameters())):
+        raise UsageError("The module has lazy layers with no weights yet. Call it on images first.")
     # Tensors that were computed, as by weight_norm, refuse to be deep-copied.
     computed = {
         id(value): value.detach().clone()

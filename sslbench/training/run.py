@@ -15,6 +15,7 @@ from torch import nn
 
 from sslbench.data.sources import Data
 from sslbench.data.views.fixed import describe_input
+from sslbench.encoders.backbones import copy_module
 from sslbench.encoders.encoder import digest_module
 from sslbench.runtime import distributed, plugins
 from sslbench.runtime.devices import dtype_name
@@ -83,7 +84,7 @@ def train(
     objects = Objects(
         None if isinstance(method, str | None) else plugins.load("method", method, Method),
         None if isinstance(data, str | Path) else data,
-        backbone if isinstance(backbone, nn.Module) else None,
+        copy_module(backbone) if isinstance(backbone, nn.Module) else None,
     )
     flags = {
         "method": plugins.canonical_name("method", objects.method) if objects.method else method,

@@ -111,6 +111,7 @@ def test_a_module_initialises_the_backbone(train):
     [
         ({"method": Tiny}, "Derive it from sslbench.Method"),
         ({"backbone": nn.Conv2d(3, 4, 1)}, r"must give features \(N, D\)"),
+        ({"backbone": nn.LazyConv2d(4, 1)}, "Call it on images first"),
         ({"backbone": Tiny}, "an instance"),
         ({"data": torch.utils.data.DataLoader(pairs())}, "its .dataset"),
         ({"callbacks": [print]}, "sslbench.Callback"),
