@@ -11,7 +11,15 @@ from pydantic import Field, PositiveInt, model_validator
 from torch import Tensor
 
 from sslbench import Batch, Method, Position, Setup
-from sslbench.nn import Network, all_mean, broadcast, dino_head, full_precision, pair_weights
+from sslbench.nn import (
+    Network,
+    all_mean,
+    broadcast,
+    dino_head,
+    full_precision,
+    pair_weights,
+    student_and_teacher,
+)
 
 __all__ = ["CARP"]
 
@@ -46,8 +54,11 @@ class CARP(Method):
         self.teacher = self.student.frozen_copy() if config.teacher_momentum else None
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        embeddings = self.student(batch.views)
-        targets = self.teacher(batch.global_views) if self.teacher else embeddings[:2]
+        if self.teacher:
+            embeddings, targets = student_and_teacher(self.student, self.teacher, batch.views)
+        else:
+            embeddings = self.student(batch.views)
+            targets = embeddings[:2]
         target_prototypes = (self.teacher or self.student).prototypes
         partition = self.draw_partition(embeddings.device)
         return carp_loss(embeddings, self.student.prototypes, targets, target_prototypes, partition)

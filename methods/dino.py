@@ -15,6 +15,7 @@ from sslbench.nn import (
     dino_head,
     freeze,
     full_precision,
+    student_and_teacher,
     upcast,
 )
 
@@ -51,8 +52,8 @@ class DINO(Method):
         self.register_buffer("center", torch.zeros(config.prototypes))
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        student = _logits(self.student, self.student(batch.views))
-        teacher = _logits(self.teacher, self.teacher(batch.global_views))
+        embeddings, targets = student_and_teacher(self.student, self.teacher, batch.views)
+        student, teacher = _logits(self.student, embeddings), _logits(self.teacher, targets)
         teacher_temperature = self.teacher_temperature(batch.position.epoch)
         loss = dino_loss(
             student, teacher, self.center, self.config.temperature, teacher_temperature

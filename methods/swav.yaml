@@ -1,5 +1,9 @@
 include: swav_family.yaml
 
+# Sinkhorn needs more samples than prototypes, and accumulated batches do not add up for it.
+imagenet:
+  method.queue_length: {fills_batch_to: 4096, least: 0}
+
 # The paper's recipe for a single machine.
 imagenet-256:
   extends: imagenet

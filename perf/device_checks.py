@@ -57,7 +57,7 @@ def _short_run(name: str, images: Images, changes: dict[str, Any]) -> tuple[Meth
     kind, config = inputs.recipe(
         name, "imagenet", len(images), common, _CHANGES.get(name, {}), changes
     )
-    plan = Plan.of(config, len(images), _CPU, processes=1)
+    plan = Plan.of(config, len(images), processes=1)
     return build_method(kind, config, plan), config, plan
 
 

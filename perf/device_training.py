@@ -69,7 +69,7 @@ class _Bench:
         runtime = {"runtime": {"workers": self.workers, "compile": compiles}}
         layers = (changes, runtime, self.options.size({}, _SMALL))
         config = inputs.recipe("carp", "imagenet", len(self.images), *layers)[1]
-        plan = Plan.of(config, len(self.images), self.device, processes=1)
+        plan = Plan.of(config, len(self.images), processes=1)
         return Trainer(build_method(kind, config, plan), config, plan, self.device)
 
     def ours(self, trainer: Trainer) -> _Speed:

@@ -95,7 +95,7 @@ def measure(options: Options) -> Iterator[Figure]:
 def _require_same_loss(images: ArrayImages, config: Config) -> None:
     """With equal weights and views. BatchNorm is fixed, since lightly passes each view alone."""
     device = torch.device("cpu")
-    plan = Plan.of(config, len(images), device, processes=1)
+    plan = Plan.of(config, len(images), processes=1)
     ours, theirs = build_method(SwAV, config, plan).eval(), LightlySwAV(config).eval()
     assert isinstance(ours, SwAV)
     theirs.backbone, theirs.head = ours.student.backbone, ours.student.head

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from sslbench.algorithms.batch_norm import backbone_features, is_unaltered
 from sslbench.algorithms.feature_maps import feature_maps, patch_tokens
 from sslbench.algorithms.kmeans import distributed_kmeans
 from sslbench.algorithms.sinkhorn import balanced_labels, sinkhorn
@@ -22,7 +23,8 @@ __all__ = [
     "Crops", "Network", "Position", "all_gather", "all_mean", "all_sum", "balanced_labels",
     "broadcast", "cross_entropy_over_pairs", "dino_head", "distributed_kmeans", "enqueue",
     "feature_maps", "freeze", "full_precision", "inner_products", "mlp", "pair_weights",
-    "patch_tokens", "rank", "renormalize", "sinkhorn", "step_decay", "upcast", "warmup_cosine",
+    "patch_tokens", "rank", "renormalize", "sinkhorn", "step_decay", "student_and_teacher",
+    "upcast", "warmup_cosine",
 ]  # fmt: skip
 
 
@@ -124,8 +126,11 @@ class Network(nn.Module):
 
         The backbone runs once per resolution and the head once, which sets BatchNorm's statistics.
         """
-        features = torch.cat([self.backbone(group.flatten(0, 1)) for group in views])
-        embeddings: Tensor = self.head(features)
+        images = [group.flatten(0, 1) for group in views]
+        return self._embed(backbone_features([self.backbone] * len(views), images), views)
+
+    def _embed(self, features: list[Tensor], views: Sequence[Tensor]) -> Tensor:
+        embeddings: Tensor = self.head(torch.cat(features))
         return embeddings.view(-1, views[0].shape[1], embeddings.shape[1])
 
     def scores(self, embeddings: Tensor) -> Tensor:
@@ -149,6 +154,17 @@ class Network(nn.Module):
         torch._foreach_lerp_([*self.parameters()], [*student.parameters()], 1 - momentum)
 
     follow = update_ema
+
+
+def student_and_teacher(
+    student: Network, teacher: Network, views: Sequence[Tensor]
+) -> tuple[Tensor, Tensor]:
+    """``student(views)`` and ``teacher(views[:1])``, sharing BatchNorm's exchanges if they can."""
+    if not all(type(net) is Network and is_unaltered(net) for net in (student, teacher)):
+        return student(views), teacher(views[:1])
+    backbones = [student.backbone] * len(views) + [teacher.backbone]
+    *own, targets = backbone_features(backbones, [g.flatten(0, 1) for g in (*views, views[0])])
+    return student._embed(own, views), teacher._embed([targets], views)
 
 
 def freeze(weight: Tensor, epochs: float, position: Position) -> None:

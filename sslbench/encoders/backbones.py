@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torchvision
@@ -19,6 +19,7 @@ TORCHVISION_RESNETS = (
     "resnext101_32x8d", "resnext101_64x4d", "wide_resnet50_2", "wide_resnet101_2",
 )  # fmt: skip
 NARROW = "resnet-narrow"
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 
 class BackboneSettings(Settings):
@@ -95,7 +96,7 @@ def build_backbone(settings: BackboneSettings, module: nn.Module | None = None) 
         raise UsageError(f"{settings.arch} refuses backbone.args: {error}. Remove it.") from error
 
 
-def copy_module(module: nn.Module) -> nn.Module:
+def copy_module(module: ModuleT) -> ModuleT:
     if any(map(nn.parameter.is_lazy, module.parameters())):
         raise UsageError("The module has lazy layers with no weights yet. Call it on images first.")
     # Tensors that were computed, as by weight_norm, refuse to be deep-copied.
@@ -189,3 +190,19 @@ def takes_channels_last(backbone: nn.Module, side: int) -> bool:
     except RuntimeError:
         return False
     return True
+
+
+def kept_for_backward(network: nn.Module, images: Tensor) -> tuple[Tensor, int]:
+    """The output for images (N, 3, H, W), and the bytes per image that its backward pass needs."""
+    kept: dict[int, int] = {}
+    sizes = {weight.numel() for weight in network.parameters()}
+
+    def note(tensor: Tensor) -> Tensor:
+        # Not a weight, nor its copy in half precision.
+        if tensor.numel() not in sizes or (tensor.ndim > 2 and len(tensor) == len(images)):
+            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda kept: kept):
+        output = network(images)
+    return output, sum(kept.values()) // len(images)

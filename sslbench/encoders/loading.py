@@ -254,7 +254,7 @@ class _OwnModule(nn.Module):
 def module_encoder(module: nn.Module, settings: Mapping[str, Any]) -> Encoder:
     """A copy, so that the caller's module keeps its mode and device."""
     if isinstance(module, Encoder):
-        encoder: Encoder = copy_module(module)
+        encoder = copy_module(module)
         is_known = not module.has_changed()
     else:
         name = type(module).__name__

@@ -30,10 +30,24 @@ _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
 
+def has_own_memory(device: torch.device) -> bool:
+    """Whether it is a GPU that pinned memory feeds. Apple's shares the host's memory."""
+    return device.type not in ("cpu", "mps", "meta")
+
+
+def free_memory(device: torch.device) -> int | None:
+    """The bytes that this process can still take on a GPU. None where that is not known."""
+    module = torch.get_device_module(device) if has_own_memory(device) else None
+    if module is None or not hasattr(module, "mem_get_info"):
+        return None
+    module.empty_cache()
+    return int(module.mem_get_info(device)[0])
+
+
 def to_device(values: Tensor | NDArray[Any], device: torch.device) -> Tensor:
-    """Copy host values to the device. To a CUDA device, the copy joins its queue of work."""
+    """Copy host values to the device. The copy joins its queue of work, and nothing waits."""
     tensor = torch.as_tensor(values)
-    if device.type == "cuda":
+    if has_own_memory(device):
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
 
@@ -42,8 +56,10 @@ def seed_generators(device: torch.device, *key: int) -> None:
     """Set the global generators from a key, so that no random state needs saving."""
     seed = int(np.random.SeedSequence(key).generate_state(1, np.uint64)[0])
     torch.default_generator.manual_seed(seed)
-    if device.type in ("cuda", "mps"):
-        torch.get_device_module(device).manual_seed(seed)
+    if device.type == "mps":
+        torch.mps.manual_seed(seed)
+    elif has_own_memory(device):
+        torch.get_device_module(device).manual_seed_all(seed)
 
 
 def network_dtype(precision: Precision, device: torch.device) -> torch.dtype:

@@ -5,11 +5,16 @@ In a single process, each is the identity.
 
 import atexit
 import os
+import socket
+import sys
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
+from functools import cache
 from typing import Any, TypeVar, cast
 
+import joblib
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -18,43 +23,90 @@ from sslbench.runtime.errors import RunError, UsageError
 
 T = TypeVar("T")
 
-# The others wait while the first process lists a dataset or scores a benchmark.
-_TIMEOUT = timedelta(hours=6)
+TIMEOUT_VARIABLE = "SSLBENCH_TIMEOUT"
+_TIMEOUT_SECONDS = 900
+# The others wait while one process lists a dataset or scores a benchmark, if it is alive.
+_HOST_TIMEOUT = timedelta(days=2)
 _FAREWELL_TIMEOUT = timedelta(seconds=60)
+_SECONDS_BETWEEN_BEATS = 1.0
 
 
 def start(device: str = "auto") -> torch.device:
-    """Pick this process's device (CUDA, MPS, CPU), and join the others under ``torchrun``."""
+    """Pick this process's device, and join the others under ``torchrun``."""
     is_launched = int(os.environ.get("WORLD_SIZE", "1")) > 1 and "RANK" in os.environ
     chosen = _pick_device(device, is_launched)
-    if chosen.type == "cuda":
-        torch.cuda.set_device(chosen)
+    if chosen.index is not None:
+        torch.accelerator.set_device_index(chosen.index)
+    if "OMP_NUM_THREADS" not in os.environ and torch.get_num_threads() > joblib.cpu_count():
+        torch.set_num_threads(joblib.cpu_count())  # torch does not see a container's quota.
     if is_launched and not dist.is_initialized():
-        # Gloo stays available beside NCCL, for flags that must not wait for the GPU.
-        backend = "cpu:gloo,cuda:nccl" if chosen.type == "cuda" else "gloo"
-        dist.init_process_group(backend, timeout=_TIMEOUT)
-        atexit.register(_leave, dist.new_group(backend="gloo", timeout=_FAREWELL_TIMEOUT))
+        timeout = _timeout()
+        backend = dist.Backend.default_device_backend_map.get(chosen.type, "gloo")
+        # Gloo stays available beside NCCL, for tensors on the host.
+        backends = "gloo" if backend == "gloo" else f"cpu:gloo,{chosen.type}:{backend}"
+        dist.init_process_group(backends, timeout=timeout)
+        atexit.register(_Heartbeat(timeout / 5).leave)
     return chosen
 
 
-def _leave(farewell: Any) -> None:
-    """NCCL's orderly exit waits for all processes, so one that failed alone must not take it."""
-    if dist.is_initialized():
-        with suppress(RuntimeError):
-            dist.all_reduce(torch.zeros(1), group=farewell)
-            dist.destroy_process_group()
+def _timeout() -> timedelta:
+    seconds = os.environ.get(TIMEOUT_VARIABLE) or str(_TIMEOUT_SECONDS)
+    if not (seconds.isdecimal() and 10 <= int(seconds) <= 10**7):
+        raise UsageError(f"{TIMEOUT_VARIABLE} is '{seconds}'. Give seconds, from 10 to 10000000.")
+    return timedelta(seconds=int(seconds))
+
+
+class _Heartbeat:
+    """Ends this process if another falls silent, whatever the main thread is waiting for."""
+
+    def __init__(self, silence: timedelta) -> None:
+        self._seconds = silence.total_seconds()
+        self._beats = dist.new_group(backend="gloo", timeout=silence)
+        self._farewell = dist.new_group(backend="gloo", timeout=_FAREWELL_TIMEOUT)
+        self._is_leaving = threading.Event()
+        self._thread = threading.Thread(target=self._beat, args=(rank(),), daemon=True)
+        self._thread.start()
+
+    def _beat(self, own_rank: int) -> None:
+        leavers = torch.zeros(1)
+        try:
+            while not leavers:
+                leavers += self._is_leaving.wait(_SECONDS_BETWEEN_BEATS)
+                dist.all_reduce(leavers, group=self._beats)
+        except (RuntimeError, ValueError):
+            # The main thread may yet end by itself, with a message that says more.
+            if not self._is_leaving.wait(self._seconds / 10) and dist.is_initialized():
+                print(
+                    f"Error: process {own_rank} stops, as another has died or been silent for "
+                    f"{self._seconds:.0f} s. Look at the other processes' logs, and then launch "
+                    "again; training goes on from its last save with --resume.",
+                    file=sys.stderr,
+                    flush=True,
+                )
+                os._exit(1)
+
+    def leave(self) -> None:
+        """NCCL's orderly exit waits for all, so a process that failed alone must not take it."""
+        self._is_leaving.set()
+        self._thread.join()
+        _groups.cache_clear()
+        if dist.is_initialized():
+            with suppress(RuntimeError, ValueError):
+                dist.all_reduce(torch.zeros(1), group=self._farewell)
+                dist.destroy_process_group()
 
 
 def _pick_device(name: str, is_launched: bool) -> torch.device:
-    has_mps = torch.backends.mps.is_available() and not is_launched
+    found = torch.accelerator.current_accelerator(check_available=True)
+    usable = found.type if found and not (found.type == "mps" and is_launched) else "cpu"
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu"
-    if name == "cpu" or (name == "mps" and has_mps):
+        name = usable if usable in ("cuda", "mps") else "cpu"
+    if name == "cpu" or name == usable == "mps":
         return torch.device(name)
     kind, _, number = name.partition(":")
     number = number or (os.environ.get("LOCAL_RANK", "0") if is_launched else "0")
-    if kind == "cuda" and number.isdigit() and int(number) < torch.cuda.device_count():
-        return torch.device("cuda", int(number))
+    if kind == usable and number.isdigit() and int(number) < torch.accelerator.device_count():
+        return torch.device(kind, int(number))
     raise UsageError(
         f"The device '{name}' is not available to this process (torch sees "
         f"{torch.cuda.device_count()} CUDA devices). Use --device auto or cpu, and start at most "
@@ -76,13 +128,32 @@ def local_processes() -> int:
 
 
 def cores_per_process() -> int:
-    """This process's share of the machine's cores, rounded down."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return (cores or 1) // local_processes()
+    """This process's share of the cores that affinity and any cgroup quota allow, rounded down."""
+    return int(joblib.cpu_count()) // local_processes()
+
+
+@cache
+def _groups(world: Any, key: str, on_host: bool) -> Any:
+    """The processes that give the same ``key``. All must ask at once; ``world`` keys the cache."""
+    keys = gather_objects(key) if key != "all" else [key] * world_size()
+    members = [[r for r, k in enumerate(keys) if k == one] for one in dict.fromkeys(keys)]
+    options = (_HOST_TIMEOUT, "gloo") if on_host else (_timeout(), None)
+    return dist.new_subgroups_by_enumeration(members, *options)[0]
+
+
+def _hosts() -> Any:
+    return _groups(dist.group.WORLD, "all", True)
+
+
+def neighbours(size: int) -> Any:
+    """The group of ``size`` consecutive processes that this one is in. None is all of them."""
+    if size >= world_size():
+        return None
+    return _groups(dist.group.WORLD, f"{rank() // size} of {size}", False)
 
 
 def barrier() -> None:
-    all_sum(torch.zeros(1))
+    all_max(0)
 
 
 def gather_objects(value: T) -> list[T]:
@@ -90,7 +161,7 @@ def gather_objects(value: T) -> list[T]:
     if world_size() == 1:
         return [value]
     values: list[Any] = [None] * world_size()
-    dist.all_gather_object(values, value)
+    dist.all_gather_object(values, value, _hosts())
     return values
 
 
@@ -99,7 +170,7 @@ def gather_to_rank_zero(value: T) -> list[T]:
     if world_size() == 1:
         return [value]
     values: list[Any] = [None] * world_size() if rank() == 0 else []
-    dist.gather_object(value, values or None, dst=0)
+    dist.gather_object(value, values or None, dst=0, group=_hosts())
     return values
 
 
@@ -157,7 +228,10 @@ def all_gather(tensor: Tensor) -> Tensor:
 
 def all_max(*values: int) -> list[int]:
     """The largest of each value over the processes. This stays on the host."""
-    return all_gather(torch.tensor([values])).amax(0).tolist()
+    largest = torch.tensor(values, dtype=torch.int64)
+    if world_size() > 1:
+        dist.all_reduce(largest, dist.ReduceOp.MAX, _hosts())
+    return largest.tolist()
 
 
 def on_every_rank(step: Callable[[], T]) -> T:
@@ -188,6 +262,20 @@ def rank_zero_first(step: Callable[[], T]) -> T:
     is_first = rank() == 0
     value = on_every_rank(lambda: step() if is_first else None)
     return cast(T, on_every_rank(lambda: value if is_first else step()))
+
+
+def once_per_machine(step: Callable[[], T]) -> T:
+    """Run ``step`` on each machine's first process, and give the others a copy of its value.
+
+    The first machine goes first, since they may share the folder that it downloads or hashes.
+    """
+    if world_size() == 1:
+        return step()
+    machine = _groups(dist.group.WORLD, os.environ.get("GROUP_RANK", socket.gethostname()), True)
+    first = dist.get_global_rank(machine, 0)
+    value = [rank_zero_first(lambda: step() if rank() == first else None)]
+    dist.broadcast_object_list(value, first, machine)
+    return cast(T, value[0])
 
 
 def describe(error: Exception) -> str:

@@ -3,10 +3,13 @@
 import os
 import signal
 import threading
+import time
 from types import FrameType
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
+# torchrun kills 30 seconds after its signal, and saving needs some of those.
+GRACE_SECONDS = 10.0
 PARENT_VARIABLE = "SSLBENCH_STOP_WITH_STDIN"
 
 
@@ -21,6 +24,15 @@ def stop_with_parent() -> None:
         threading.Thread(target=watch, daemon=True).start()
 
 
+class Overdue(Exception):
+    """A stop signal has waited too long for the end of the step."""
+
+
+def raise_if_overdue() -> None:
+    if any(time.monotonic() > request.deadline for request in StopRequest.active):
+        raise Overdue
+
+
 class StopRequest:
     """Within its block, ``signal_number`` is that of the stop signal received, or 0.
 
@@ -28,8 +40,11 @@ class StopRequest:
     raises KeyboardInterrupt, and sets ``is_urgent`` for other threads.
     """
 
+    active: ClassVar[list["StopRequest"]] = []
+
     def __init__(self) -> None:
         self.signal_number = 0
+        self.deadline = float("inf")
         self._interrupts = 0
         self._previous: dict[int, Any] = {}
 
@@ -40,14 +55,17 @@ class StopRequest:
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
             self._previous = {number: signal.signal(number, self._receive) for number in _SIGNALS}
+        self.active.append(self)
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.active.remove(self)
         for number, handler in self._previous.items():
             signal.signal(number, handler)
 
     def _receive(self, number: int, _: FrameType | None) -> None:
         self.signal_number = number
+        self.deadline = min(self.deadline, time.monotonic() + GRACE_SECONDS)
         self._interrupts += number == signal.SIGINT
         if self.is_urgent:
             raise KeyboardInterrupt

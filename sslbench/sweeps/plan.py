@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,6 @@ from sslbench.schema import read_result
 from sslbench.sweeps.grid import Evaluation
 from sslbench.training.resolve import Run, resolve
 from sslbench.training.trainer import build_method
-
-_WORKED_OUT = ("accumulation", "optimizer.warmup_epochs")
 
 
 @dataclass(frozen=True)
@@ -88,9 +87,16 @@ class Planner:
             train = ["train", "--resume", f"--out={run.folder.path}", f"--device={self.device}"]
             return Job((train + _set_flags(settings), evaluate), done_file)
         model = read_result(result).model
+        # The run may have had a GPU with other memory.
+        total = run.config.batch_size // self.processes
+        splits = (parts for parts in range(1, total // 2 + 1) if total % parts == 0)
+        others = (check(merge({"accumulation": parts}, asked), resume=False) for parts in splits)
         # The words before a group's hash follow the recipe's defaults, which may have moved.
-        is_same_group = (model.group or "").endswith(run.group[run.group.rindex("#") :])
-        if not is_same_group or (model.seed, model.step) != (run.config.seed, run.plan.steps):
+        if not any(
+            (model.group or "").endswith(one.group[one.group.rindex("#") :])
+            and (model.seed, model.step) == (one.config.seed, one.plan.steps)
+            for one in chain([run], others)
+        ):
             raise UsageError(
                 f"{result} comes from other settings or data. Choose other folders with --out "
                 "and --runs, or delete it and its run."
@@ -141,7 +147,7 @@ def _as_it_began(asked: dict[str, Any], run: Run, check: Callable[..., Run]) -> 
     if not run.folder.config.exists():
         return run
     earlier, now = flatten(read_yaml(run.folder.config)), run.config.experiment()
-    kept = {key: earlier[key] for key in _WORKED_OUT if earlier.get(key, now[key]) != now[key]}
+    kept = {key: earlier[key] for key in run.worked_out if earlier.get(key, now[key]) != now[key]}
     return check(merge(kept, asked), resume=False) if kept else run
 
 

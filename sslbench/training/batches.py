@@ -10,18 +10,25 @@ from itertools import tee
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import nn
 
 from sslbench.data.dataset import Split
 from sslbench.data.views.loader import ViewLoader, ViewRequest
+from sslbench.encoders.backbones import build_backbone, feature_width, kept_for_backward
 from sslbench.nn import Crops, Position
-from sslbench.runtime.devices import to_device
+from sslbench.runtime.devices import autocast, free_memory, network_dtype, to_device
 from sslbench.runtime.distributed import all_max, gather_objects, rank
 from sslbench.runtime.errors import UsageError
+from sslbench.runtime.signals import Overdue, raise_if_overdue
 from sslbench.training.config import Config
 from sslbench.training.method import Batch
 
-# 128 images with 2x224 + 6x96 views, of which a ResNet-50 keeps some 17 GB in half precision.
-_CUDA_BATCH_PIXELS = 128 * (2 * 224**2 + 6 * 96**2)
+# Where free memory is unknown: 16 images with 2x224 + 6x96 views, or 4 GB in a ResNet-50.
+_BATCH_PIXELS = 16 * (2 * 224**2 + 6 * 96**2)
+# Beyond what the backbone keeps for its backward pass: heads, losses, gradients and fragments.
+_MEMORY_MARGIN = 1.25
+_WORKSPACE_BYTES = 3 * 2**29
+_COPIES_OF_WEIGHTS = 6
 
 
 @dataclass(frozen=True)
@@ -36,18 +43,21 @@ class Plan:
     batches_per_epoch: int
 
     @classmethod
-    def of(
-        cls, config: Config, images: int, device: torch.device, processes: int, pixels: int = 0
-    ) -> "Plan":
-        """``pixels`` are those of an image's views, if the method chose its own."""
+    def of(cls, config: Config, images: int, processes: int, most: int | None = None) -> "Plan":
+        """``most`` images fit on a device at once. By default it follows from the views' size."""
         total = config.batch_size
         if total > images:
             raise UsageError(
                 f"The batch of {total:,} is larger than the training set of {images:,} images. "
                 + (f"Set batch_size to at most {images}." if images > 1 else "Add images.")
             )
-        pixels = pixels or pixels_of(config.views.crops)
-        parts = config.accumulation or _fewest_batches(total, processes, pixels, device)
+        if (group := config.batch_norm_group or 1) < processes and processes % group:
+            raise UsageError(
+                f"batch_norm_group ({group}) must divide the {processes} processes. Change it, or "
+                "set it to null for one group of all."
+            )
+        most = most or _images_by_pixels(config.views.crops)
+        parts = config.accumulation or _fewest_batches(total, processes, most)
         if total % (processes * parts) or total // parts < 2:
             unit = processes * parts
             nearest = unit * max(round(total / unit), math.ceil(2 / processes))
@@ -77,13 +87,32 @@ class Plan:
         return Position(batch, self.batches_per_epoch, self.epochs)
 
 
-def pixels_of(crops: Sequence[Crops]) -> int:
-    return sum(kind.count * kind.size**2 for kind in crops)
+def images_that_fit(
+    config: Config, crops: Sequence[Crops], module: nn.Module | None, device: torch.device
+) -> int:
+    """How many images a process can train on at once, by what two of them keep on its device."""
+    if config.accumulation or (free := free_memory(device)) is None:
+        return _images_by_pixels(crops)
+    dtype = network_dtype(config.precision, device)
+    stored = torch.promote_types(dtype, torch.float32)
+    backbone = build_backbone(config.backbone, module).requires_grad_()
+    feature_width(backbone, [kind.size for kind in crops])  # It names a size that is refused.
+    backbone.to(device, stored)
+    each = 0
+    for kind in crops:
+        images = torch.zeros(2, 3, kind.size, kind.size, dtype=stored, device=device)
+        with autocast(device, dtype):
+            each += kind.count * (kept_for_backward(backbone, images)[1] + images.nbytes)
+    weights = sum(weight.nbytes for weight in backbone.parameters())
+    room = free - _WORKSPACE_BYTES - _COPIES_OF_WEIGHTS * weights
+    return -all_max(-max(int(room / (_MEMORY_MARGIN * each)), 2))[0]
 
 
-def _fewest_batches(total: int, processes: int, pixels: int, device: torch.device) -> int:
-    # Without CUDA, activations are float32 and share the system's memory.
-    most = max(_CUDA_BATCH_PIXELS // (1 if device.type == "cuda" else 8) // pixels, 2)
+def _images_by_pixels(crops: Sequence[Crops]) -> int:
+    return max(_BATCH_PIXELS // sum(kind.count * kind.size**2 for kind in crops), 2)
+
+
+def _fewest_batches(total: int, processes: int, most: int) -> int:
     images = max(total // processes, 1)
     sizes = [size for size in range(1, images + 1) if images % size == 0]
     fitting = max(size for size in sizes if size <= most)
@@ -156,13 +185,14 @@ class BatchStream:
 
 
 def on_all_ranks(batches: Generator[Batch, None, None]) -> Generator[Batch, None, None]:
-    """The same batches. An image that one process cannot read stops all, at the same batch."""
+    """The same batches. An unreadable image or an overdue stop halts all at the same batch."""
     with closing(batches):
         while True:
             batch, error = None, None
             try:
+                raise_if_overdue()
                 batch = next(batches, None)
-            except UsageError as caught:
+            except (UsageError, Overdue) as caught:
                 error = caught
             if all_max(error is not None)[0]:
                 raise next(filter(None, gather_objects(error)))

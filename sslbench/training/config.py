@@ -20,7 +20,7 @@ from sslbench.training.method import Method
 from sslbench.training.optimizers import OptimizerSettings
 
 # Unless they are set, these stay out of a run's identity, which earlier runs then still share.
-_LATER_SETTINGS = ("optimizer.final_weight_decay",)
+_LATER_SETTINGS = ("optimizer.final_weight_decay", "batch_norm_group")
 MethodConfigT = TypeVar("MethodConfigT", bound=Method.Config)
 _SHARED = Path(__file__).with_name("recipes.yaml")
 
@@ -47,6 +47,8 @@ class TrainConfig(Settings, Generic[MethodConfigT]):
     """Images per optimiser step, over all processes and accumulated batches."""
     accumulation: PositiveInt | None = None
     """Batches per optimiser step. None is the fewest that suit a device's memory."""
+    batch_norm_group: PositiveInt | None = None
+    """How many processes share BatchNorm's statistics. None is all of them."""
     precision: Precision = "auto"
     backbone: BackboneSettings = BackboneSettings()
     views: ViewSettings = ViewSettings()
@@ -120,8 +122,10 @@ def recipe_names(method: type[Method]) -> list[str]:
     return list(dict.fromkeys(name for recipes in _recipe_files(method) for name in recipes))
 
 
-def recipe_values(method: type[Method], name: str, images: int) -> dict[str, Any]:
-    """Nested settings of a recipe, for a training set of this many images."""
+def recipe_values(
+    method: type[Method], name: str, images: int, at_once: int | None = None
+) -> dict[str, Any]:
+    """Nested settings of a recipe, for this many images, of which all processes see ``at_once``."""
     names, files = recipe_names(method), _recipe_files(method)
     if name not in names:
         raise unknown_name("recipe", name, names)
@@ -134,7 +138,7 @@ def recipe_values(method: type[Method], name: str, images: int) -> dict[str, Any
         lineage.append(parent)
         layers[:0] = own = [recipes.get(parent) or {} for recipes in files]
         parent = merge(*own).get("extends", "")
-    values = merge(*(_scaled(layer, images) for layer in layers))
+    values = merge(*(_scaled(layer, images, at_once) for layer in layers))
     values.pop("extends", None)
     return values
 
@@ -158,14 +162,17 @@ def _read_recipes(path: Path) -> list[dict[str, Any]]:
     return [*included, recipes]
 
 
-def _scaled(value: Any, images: int) -> Any:
-    """Work out the values that follow the training set's size."""
+def _scaled(value: Any, images: int, at_once: int | None) -> Any:
+    """Work out the values that follow the size of the training set or of a batch."""
     if not isinstance(value, Mapping):
         return value
     if "per_image" in value:
         wanted = 2 ** (max(int(value["per_image"] * images), 1).bit_length() - 1)
     elif "images_seen" in value:
         wanted = round(value["images_seen"] / images)
+    elif "fills_batch_to" in value:
+        total = value["fills_batch_to"]
+        wanted = min(total - (at_once or total), images // 4)
     else:
-        return {key: _scaled(inner, images) for key, inner in value.items()}
+        return {key: _scaled(inner, images, at_once) for key, inner in value.items()}
     return min(max(wanted, value.get("least", 1)), value.get("most", wanted))

@@ -11,7 +11,7 @@ from sslbench.nn import Position
 from sslbench.runtime import distributed
 from sslbench.runtime.errors import UsageError
 from sslbench.runtime.log import progress
-from sslbench.runtime.signals import StopRequest
+from sslbench.runtime.signals import Overdue, StopRequest
 from sslbench.training.batches import on_all_ranks
 from sslbench.training.method import Batch
 from sslbench.training.trainer import Trainer
@@ -26,13 +26,14 @@ class Loop(ABC):
 
     Attributes:
         step: how many optimiser steps are done.
+        pending: how many batches of the next one have added their gradients.
         status: shown beside the progress.
     """
 
     def __init__(self, trainer: Trainer, status: str) -> None:
         self.trainer, self.plan = trainer, trainer.plan
         self.status = status
-        self.step = 0
+        self.step = self.pending = 0
 
     @abstractmethod
     def read(self, numbers: range) -> Generator[Batch, None, None]:
@@ -61,7 +62,8 @@ class Loop(ABC):
     def run_until(self, last_step: int) -> int:
         """Train, and save. Returns the number of the signal that asked for a stop, or 0."""
         plan, minutes = self.plan, self.trainer.config.runtime.checkpoint_minutes
-        numbers = range(plan.batches_of(self.step).start, plan.batches_of(last_step - 1).stop)
+        first = plan.batches_of(self.step)[self.pending]
+        numbers = range(first, plan.batches_of(last_step - 1).stop)
         unread: list[Terms] = []
         read_at = saved_at = time.monotonic()
         with (
@@ -72,13 +74,20 @@ class Loop(ABC):
             task = bar.add_task(self.status, total=last_step, completed=self.step)
             while self.step < last_step:
                 try:
-                    unread += self._take_step(batches)
-                except UsageError as error:
+                    if self.step % plan.steps_per_epoch == 0 and not self.pending:
+                        self.start_epoch(plan.position(plan.batches_of(self.step)[0]))
+                    self._take_step(batches, unread)
+                except (UsageError, Overdue) as error:
                     if unread:
                         self.record(unread, read_at)
-                    if self.step:
-                        self.save_after(error)
-                    raise
+                    if isinstance(error, UsageError):
+                        if self.step:
+                            self.save_after(error)
+                        raise
+                    # Else the epoch's end was saved, and a pass over the data may be half done.
+                    if self.step % plan.steps_per_epoch or self.pending:
+                        self.save(is_urgent=True)
+                    break
                 self.end_step(unread[-1])
                 now = time.monotonic()
                 timers = now - read_at > _SECONDS_BETWEEN_READINGS, now - saved_at > 60 * minutes
@@ -97,11 +106,10 @@ class Loop(ABC):
                     break
             return distributed.all_max(request.signal_number)[0]
 
-    def _take_step(self, batches: Iterator[Batch]) -> list[Terms]:
+    def _take_step(self, batches: Iterator[Batch], unread: list[Terms]) -> None:
         numbers = self.plan.batches_of(self.step)
-        if self.step % self.plan.steps_per_epoch == 0:
-            self.start_epoch(self.plan.position(numbers[0]))
-        terms = [self.trainer.accumulate(next(batches), n == numbers[-1]) for n in numbers]
+        for number in numbers[self.pending :]:
+            unread.append(self.trainer.accumulate(next(batches), number == numbers[-1]))
+            self.pending += 1
         self.trainer.update(self.plan.position(numbers[-1]))
-        self.step += 1
-        return terms
+        self.step, self.pending = self.step + 1, 0

@@ -55,11 +55,20 @@ class Monitor:
 
     @torch.no_grad()
     def measure(self) -> Record:
-        """Rank and use of the prototypes for the evaluated branch, and k-NN for each branch."""
+        """Rank and use of the prototypes for the evaluated branch, and k-NN for each branch.
+
+        Every process encodes a share of the images, and the first alone works out the figures.
+        """
         if self._stream is None:
             return {}
         method = self._trainer.method.eval()
-        features = self._features(self._stream)
+        try:
+            features = self._features(self._stream)
+            return self._figures(method, features) if distributed.rank() == 0 else {}
+        finally:
+            method.train()
+
+    def _figures(self, method: Method, features: dict[str, Tensor]) -> Record:
         evaluated = next(iter(features.values()))
         figures = {"embedding_rank": effective_rank(evaluated)}
         if type(method).assign is not Method.assign:
@@ -67,7 +76,6 @@ class Monitor:
         if self._labels is not None:
             labels = torch.tensor(self._labels, dtype=torch.long, device=evaluated.device)
             figures |= {f"knn_{name}": _knn(rows, labels) for name, rows in features.items()}
-        method.train()
         return {name: value if math.isfinite(value) else None for name, value in figures.items()}
 
     def _features(self, stream: BatchStream) -> dict[str, Tensor]:

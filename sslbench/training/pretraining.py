@@ -14,6 +14,7 @@ from sslbench.runtime import distributed
 from sslbench.runtime.devices import device_name
 from sslbench.runtime.errors import Interrupted, RunError, UsageError
 from sslbench.runtime.log import logger
+from sslbench.runtime.signals import Overdue
 from sslbench.training.batches import BatchStream, on_all_ranks
 from sslbench.training.callbacks import Callback, TrainingState
 from sslbench.training.loop import Loop, Terms
@@ -46,6 +47,7 @@ class Pretraining(Loop):
             trainer.load_state_dict(run.saved)
             self.step, self._history = run.saved["step"], run.saved["history"]
             self._totals = _EpochTotals(**run.saved["tally"])
+            self.pending = run.saved.get("pending", 0)
         self._saved_step = self.step
         self._callbacks = callbacks if distributed.rank() == 0 else ()
         self._callback_error: Exception | None = None
@@ -62,7 +64,7 @@ class Pretraining(Loop):
             self.trainer.before_training(some)
 
     def train(self, last_step: int) -> None:
-        if self.step == 0:
+        if self.step == self.pending == 0:
             self.prepare(self.plan.batches_per_epoch)
         try:
             self._call("on_train_start")
@@ -127,7 +129,7 @@ class Pretraining(Loop):
         return batches * self.plan.batch_size * self.plan.processes
 
     def _epoch_so_far(self) -> Record:
-        totals, last_batch = self._totals, self.plan.batches_of(self.step - 1)[-1]
+        totals, last_batch = self._totals, self.plan.batches_of(max(self.step - 1, 0))[-1]
         return {
             "epoch": self.step / self.plan.steps_per_epoch,
             "step": self.step,
@@ -139,10 +141,12 @@ class Pretraining(Loop):
 
     def save(self, is_urgent: bool) -> None:
         self._refuse_broken_weights()
-        if self.step % self.plan.steps_per_epoch or not self._totals.batches:
+        if self.step % self.plan.steps_per_epoch or self.pending or not self._totals.batches:
             return self._write()
         try:
             figures = {} if is_urgent else self._monitor.measure()
+        except Overdue:
+            figures = {}
         except UsageError as error:
             self.save_after(error)
             raise
@@ -166,7 +170,7 @@ class Pretraining(Loop):
         state = describe(self.trainer.method, run.config) | self.trainer.state_dict()
         state |= run.data.state_dict() | {"group": run.group, "code": run.recorded_code}
         state |= {"step": self.step, "history": self._history, "tally": vars(self._totals)}
-        state["device"] = device_name(self.trainer.device)
+        state |= {"pending": self.pending, "device": device_name(self.trainer.device)}
         if distributed.rank() == 0:
             write_checkpoint(run.folder.checkpoint, state)
             self.write_metrics()

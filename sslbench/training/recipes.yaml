@@ -1,5 +1,6 @@
 # What all methods share in each recipe. A method's own YAML file is laid over this one.
 # A value of the form {per_image or images_seen, least, most} follows the size of the training set.
+# {fills_batch_to: N} is what one batch of all processes lacks of N, up to a quarter of the images.
 
 imagenet:
   epochs: 200

@@ -18,15 +18,18 @@ from sslbench.encoders.encoder import digest_module
 from sslbench.nn import Crops
 from sslbench.runtime import plugins
 from sslbench.runtime.code_hash import code_hash
+from sslbench.runtime.distributed import once_per_machine
 from sslbench.runtime.errors import UsageError
 from sslbench.runtime.files import data_root, plain_name
 from sslbench.runtime.log import logger
 from sslbench.runtime.settings import flatten, merge, validate
-from sslbench.training.batches import Plan, pixels_of
+from sslbench.training.batches import Plan, images_that_fit
 from sslbench.training.config import Config, config_type, default_recipe, recipe_values
 from sslbench.training.method import Method
 from sslbench.training.run_folder import RunFolder
 from sslbench.training.training_set import TrainingSet
+
+_WORKED_OUT = ("accumulation", "optimizer.warmup_epochs")
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class Run:
         group: a label that runs share if they differ only in seed.
         code: a hash of the code of the method and the backbone, unless they are built in.
         saved: the checkpoint to go on from.
+        worked_out: the settings that, unless they are given, follow from the machine or the others.
     """
 
     method: type[Method]
@@ -47,6 +51,7 @@ class Run:
     code: str | None
     folder: RunFolder
     saved: dict[str, Any] | None
+    worked_out: Sequence[str]
 
     @property
     def crops(self) -> Sequence[Crops]:
@@ -98,7 +103,10 @@ def resolve(
     method = plugins.load("method", objects.method or reference, Method)
 
     source = _data_source(given, announce=True) if objects.data is None else objects.data
-    data = _training_set(partial(open_data, source), method, saved, folder, skip_corrupt)
+    opening = partial(
+        _training_set, partial(open_data, source), method, saved, folder, skip_corrupt
+    )
+    data = once_per_machine(opening) if objects.data is None else opening()
     recipe = str(given.get("recipe") or default_recipe(data.dataset, device))
     defaults = recipe_values(method, recipe, len(data.split))
     identity = {
@@ -109,8 +117,6 @@ def resolve(
     if before:
         _refuse_changes(folder, _portable(before), _portable(merge(before, identity)))
     config = validate(config_type(method), merge(defaults, given, identity))
-    if "optimizer.warmup_epochs" not in flatten(given):
-        config = _with_warmup_that_ends(config)
     if saved:
         # The precision may change, to get a run past an overflow.
         earlier = _experiment(validate(type(config), before)) | {"precision": config.precision}
@@ -121,8 +127,16 @@ def resolve(
                 f"{count}, and each has state of its own. Launch {count}, or "
                 f"{_starting_anew(folder)}."
             )
-    pixels = pixels_of(method.choose_views(config.method, config.views.crops))
-    plan = Plan.of(config, len(data.split), device, processes, pixels)
+    most = images_that_fit(
+        config, method.choose_views(config.method, config.views.crops), objects.backbone, device
+    )
+    plan = Plan.of(config, len(data.split), processes, most)
+    unplanned = flatten(defaults)
+    defaults = recipe_values(method, recipe, len(data.split), plan.batch_size * processes)
+    worked_out = [key for key, value in flatten(defaults).items() if value != unplanned[key]]
+    config = validate(type(config), merge(defaults, given, identity))
+    if "optimizer.warmup_epochs" not in flatten(given):
+        config = _with_warmup_that_ends(config)
     changed = _changes_to_recipe(config, defaults)
     config = config.model_copy(update={"accumulation": plan.accumulation})
     kinds: list[type] = [method]
@@ -132,7 +146,7 @@ def resolve(
         start += digest_module(objects.backbone)
     group = saved["group"] if saved else _group(config, changed, start, processes)
     code = code_hash(*kinds, with_sslbench=False)
-    return Run(method, config, plan, data, group, code, folder, saved)
+    return Run(method, config, plan, data, group, code, folder, saved, [*_WORKED_OUT, *worked_out])
 
 
 def _method_reference(asked: dict[str, Any], before: dict[str, Any]) -> str:

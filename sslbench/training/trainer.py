@@ -3,7 +3,7 @@
 import inspect
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from enum import IntEnum
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from sslbench.algorithms.batch_norm import SyncBatchNorm
 from sslbench.encoders.backbones import build_backbone, feature_width, takes_channels_last
 from sslbench.encoders.encoder import Encoder
 from sslbench.encoders.loading import load_encoder
@@ -18,7 +19,6 @@ from sslbench.nn import Position, warmup_cosine
 from sslbench.runtime import distributed
 from sslbench.runtime.devices import autocast, network_dtype, seed_generators, upcast
 from sslbench.runtime.errors import UsageError
-from sslbench.training.batch_norm import SyncBatchNorm
 from sslbench.training.batches import Plan
 from sslbench.training.config import Config
 from sslbench.training.method import Batch, DataPass, Method, Setup
@@ -102,6 +102,9 @@ class Trainer:
         self._scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
         self._term_names: set[str] = set()
         self._parallel = _parallel(method) if distributed.world_size() > 1 else None
+        self._batch_norm: AbstractContextManager[Any] = nullcontext()
+        if self._parallel and config.batch_norm_group != 1:
+            self._batch_norm = SyncBatchNorm(True, config.batch_norm_group, config.runtime.compile)
 
     def _groups(self) -> list[dict[str, Any]]:
         groups = [
@@ -119,8 +122,7 @@ class Trainer:
 
     @contextmanager
     def _forward_pass(self) -> Iterator[None]:
-        batch_norm = SyncBatchNorm() if self._parallel else nullcontext()
-        with autocast(self.device, self.dtype), batch_norm:
+        with autocast(self.device, self.dtype), self._batch_norm:
             yield
 
     def before_training(self, batches: Iterable[Batch]) -> None:
@@ -165,14 +167,31 @@ class Trainer:
         for group, declared in zip(self._optimizer.param_groups, self._declared, strict=True):
             group |= self._scheduled(declared, position)
         self._scaler.unscale_(self._optimizer)
+        guard = self._undoing_an_overflow if self._scaler.is_enabled() else nullcontext
         if self.config.optimizer.clip_norm:
             clip_each_gradient(self._weights, self.config.optimizer.clip_norm)
         with torch.no_grad():
             self.method.before_optimizer_step(position)
-            self._scaler.step(self._optimizer)
+            with guard():
+                self._optimizer.step()
             self._scaler.update()
             self.method.after_optimizer_step(position)
         self._optimizer.zero_grad()
+
+    @contextmanager
+    def _undoing_an_overflow(self) -> Iterator[None]:
+        """``GradScaler.step`` would skip the step instead, but waits for the device to know."""
+        weights = [weight for weight in self._weights if weight.grad is not None]
+        is_finite = nn.utils.get_total_norm([weight.grad for weight in weights]).isfinite()
+
+        def changing() -> list[Tensor]:
+            states = (self._optimizer.state.get(weight, {}) for weight in weights)
+            return weights + [state[key] for state in states for key in state if key != "step"]
+
+        before = {tensor: tensor.clone() for tensor in changing()}
+        yield
+        for tensor in changing():  # A state that this step made starts from zero.
+            tensor.copy_(tensor.where(is_finite, before.get(tensor, 0)))
 
     def learning_rate(self, position: Position) -> float:
         """That of the first group."""
@@ -204,7 +223,14 @@ class Trainer:
         }
         optimizer = self._optimizer.state_dict()
         optimizer["state"] = {index: _on_cpu(state) for index, state in optimizer["state"].items()}
+        # Only in the midst of a step are there any. Its end would average them over the processes.
+        gradients = {
+            name: distributed.all_mean(weight.grad)
+            for name, weight in self.method.named_parameters()
+            if weight.grad is not None
+        }
         return {
+            "gradients": _on_cpu(gradients),
             "model": _on_cpu(self.method.state_dict()),
             "process_buffers": distributed.gather_to_rank_zero(own),
             "optimizer": optimizer,
@@ -215,6 +241,9 @@ class Trainer:
         self.method.load_state_dict(state["model"])
         for name, buffer in state["process_buffers"][distributed.rank()].items():
             self.method.get_buffer(name).copy_(buffer)
+        for name, gradient in state.get("gradients", {}).items():
+            weight = self.method.get_parameter(name)
+            weight.grad = torch.empty_like(weight).copy_(gradient)
         self._optimizer.load_state_dict(state["optimizer"])
         if state["scaler"]:
             self._scaler.load_state_dict(state["scaler"])

@@ -47,7 +47,7 @@ def test_every_recipe_is_complete_and_fits_its_data(method, images):
     for name in recipe_names(plugins.load("method", method, Method)):
         _, config = recipe(method, name, images)
         if not name.startswith("imagenet") or images > 10**6:
-            plan = Plan.of(config, images, CUDA, 1)
+            plan = Plan.of(config, images, 1, 128)
             assert plan.batch_size * plan.accumulation == config.batch_size <= images
 
 
@@ -56,7 +56,7 @@ def test_the_imagenet_recipe_is_the_papers():
     assert (config.epochs, config.batch_size, config.backbone.arch) == (200, 4096, "resnet50")
     assert (config.method.prototypes, config.method.block_size) == (65536, 512)
     assert [(crops.count, crops.size) for crops in config.views.crops] == [(2, 224), (6, 96)]
-    assert Plan.of(config, 1_281_167, CUDA, 4).accumulation == 8
+    assert Plan.of(config, 1_281_167, 4, 128).accumulation == 8
 
 
 def test_the_default_recipe_follows_data_and_device(images, flowers):
@@ -83,7 +83,7 @@ def test_steps_read_nothing_back_from_the_device(method, images, variant):
     if method == "swav":
         settings |= {"method.queue_length": 8, "method.queue_start_epoch": 0}
     kind, config = recipe(method, "tiny", 36, settings)
-    plan = Plan.of(config, 36, META, 1)
+    plan = Plan.of(config, 36, 1)
     trainer = Trainer(build_method(kind, config, plan), config, plan, META)
     stream = BatchStream(open_dataset(str(images)).splits["train"], config, plan, META)
     [batch] = stream.read(range(5, 6) if variant else range(1))
@@ -94,7 +94,7 @@ def test_steps_read_nothing_back_from_the_device(method, images, variant):
 
 def test_an_epoch_shows_each_image_once_in_an_order_of_its_own(images):
     _, config = recipe("carp", "tiny", 36, {"batch_size": 8})
-    plan = Plan.of(config, 36, CPU, 1)
+    plan = Plan.of(config, 36, 1)
     stream = BatchStream(open_dataset(str(images)).splits["train"], config, plan, CPU)
     epochs = torch.cat([batch.indices for batch in stream.read(range(8))]).view(2, 32).tolist()
     assert [len(set(epoch)) for epoch in epochs] == [32, 32]
@@ -104,7 +104,7 @@ def test_an_epoch_shows_each_image_once_in_an_order_of_its_own(images):
 def test_accumulation_averages_the_batches_gradients(images):
     plain = {"optimizer": {"name": "sgd", "lr": 1, "warmup_epochs": 0, "weight_decay": 0}}
     kind, config = recipe("simclr", "tiny", 36, plain | {"batch_size": 8, "accumulation": 2})
-    plan = Plan.of(config, 36, CPU, 1)
+    plan = Plan.of(config, 36, 1)
     trainer = Trainer(build_method(kind, config, plan), config, plan, CPU)
     stream = BatchStream(open_dataset(str(images)).splits["train"], config, plan, CPU)
     batches, weight = list(stream.read(plan.batches_of(0))), trainer.method.student.head[0].weight
@@ -277,17 +277,16 @@ def test_a_short_run_leaves_a_recipes_warm_up_but_not_its_own(train):
     assert own["config"]["optimizer"]["warmup_epochs"] == 9
 
 
-@given(st.integers(2, 5000), st.sampled_from([CPU, CUDA]))
-@example(262, CUDA)
-@example(262, CPU)
-def test_a_batch_is_never_split_into_crumbs(total, device):
+@given(st.integers(2, 5000), st.sampled_from([16, 128]))
+@example(262, 128)
+@example(262, 16)
+def test_a_batch_is_never_split_into_crumbs(total, most):
     _, config = recipe("carp", "imagenet", 10**6, {"batch_size": total, "accumulation": None})
-    most = 128 if device is CUDA else 16
     try:
-        plan = Plan.of(config, 10**6, device, 1)
+        plan = Plan.of(config, 10**6, 1, most)
     except UsageError as error:
         total = int(re.search(r"batch_size=(\d+)", str(error))[1])
-        plan = Plan.of(config.model_copy(update={"batch_size": total}), 10**6, device, 1)
+        plan = Plan.of(config.model_copy(update={"batch_size": total}), 10**6, 1, most)
     assert plan.batch_size * plan.accumulation == total
     assert min(total, most / 4) <= plan.batch_size <= 1.25 * most
 

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 import torch
 
 import sslbench
+from sslbench.algorithms.batch_norm import SyncBatchNorm
 from sslbench.algorithms.kmeans import distributed_kmeans
 from sslbench.algorithms.sinkhorn import balanced_labels
 from sslbench.methods.carp import carp_loss
@@ -12,7 +13,6 @@ from sslbench.methods.dino import dino_loss, moved_center
 from sslbench.methods.simclr import simclr_loss
 from sslbench.methods.swav import swav_codes, swav_loss
 from sslbench.runtime import distributed
-from sslbench.training.batch_norm import SyncBatchNorm
 
 
 def share(tensor):

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Generator, Iterable
 from contextlib import closing
 from itertools import islice, tee
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from sslbench.data.views.loader import ViewLoader, ViewRequest
 from sslbench.data.views.settings import Crops, ViewSettings
+from sslbench.encoders.backbones import kept_for_backward
 from sslbench.encoders.cache import Features
 from sslbench.encoders.encoder import Encoder
 from sslbench.encoders.extraction import Extractor, Request
@@ -57,7 +59,7 @@ class Frozen:
         self.encoder, self.test, self.settings, self.device = encoder, test, settings, device
         self._extraction = ExtractionSettings(precision=settings.precision)
         self._extractor = Extractor(encoder, device, self._extraction)
-        self.conditions = self._extractor.conditions
+        self.conditions: dict[str, Any] = self._extractor.conditions
         self._side = side = encoder.input_size or _SIDE
         self._noise = torch.randn(2, 3, side, side, generator=torch.Generator()).to(device)
         with torch.no_grad(), exact_float32():
@@ -157,18 +159,9 @@ def _trace_backward(network: nn.Module, images: Tensor) -> int:
 
     Also freezes weights that it does not reach, such as a mask token: DDP would wait for them.
     """
-    kept: dict[int, int] = {}
     weights = [weight for weight in network.parameters() if weight.requires_grad]
-    shapes = {weight.numel() for weight in weights}
-
-    def note(tensor: Tensor) -> Tensor:
-        if tensor.numel() not in shapes:  # Not a weight, nor its copy in half precision.
-            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        total = network(images).sum()
-    gradients = torch.autograd.grad(total, weights, allow_unused=True)
+    features, kept = kept_for_backward(network, images)
+    gradients = torch.autograd.grad(features.sum(), weights, allow_unused=True)
     for weight, gradient in zip(weights, gradients, strict=True):
         weight.requires_grad_(gradient is not None)
-    return sum(kept.values()) // len(images)
+    return kept

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from sslbench.algorithms.batch_norm import SyncBatchNorm
 from sslbench.algorithms.metrics import places_of_truth
 from sslbench.encoders.cache import Features
 from sslbench.encoders.inference import exact_float32
@@ -28,7 +29,6 @@ from sslbench.runtime.distributed import on_every_rank, on_rank_zero
 from sslbench.runtime.errors import Interrupted, RunError
 from sslbench.runtime.files import atomic_path
 from sslbench.runtime.log import logger
-from sslbench.training.batch_norm import SyncBatchNorm
 from sslbench.training.batches import Plan
 from sslbench.training.config import Config, RuntimeSettings
 from sslbench.training.loop import Loop

@@ -8,12 +8,12 @@ from timm.layers import BatchNormAct2d
 from torch import nn
 
 from sslbench import Request
+from sslbench.algorithms.batch_norm import SyncBatchNorm
 from sslbench.benchmarks.linear import Linear
 from sslbench.evaluation.probes.backbones import FineTuned
 from sslbench.evaluation.probes.fitting import Classifier, Share, initial_weight, probe_trainer
 from sslbench.evaluation.probes.job import epoch_batches
 from sslbench.scoring import Head, ProbeJob
-from sslbench.training.batch_norm import SyncBatchNorm
 
 CPU = torch.device("cpu")
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from sslbench.algorithms.batch_norm import SyncBatchNorm
 from sslbench.benchmarks.fewshot_linear import FewShotLinear
 from sslbench.benchmarks.linear import Linear
 from sslbench.benchmarks.semisup import SemiSupervised
@@ -21,7 +22,6 @@ from sslbench.evaluation.uncertainty import Resampler
 from sslbench.runtime import distributed
 from sslbench.runtime.errors import Interrupted, UsageError
 from sslbench.schema import Model
-from sslbench.training.batch_norm import SyncBatchNorm
 from sslbench.training.trainer import Trainer
 
 KINDS = {"linear": Linear, "fewshot_linear": FewShotLinear, "semisup": SemiSupervised}
