@@ -2,13 +2,14 @@
 
 import tarfile
 from collections.abc import Mapping
+from itertools import cycle, product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import Image, ImageOps
 from torch import Tensor
 
 from perf.runner import Options
@@ -66,6 +67,24 @@ def synthetic_pixels(count: int) -> NDArray[np.uint8]:
 def imagenet_like(options: Options, count: int) -> FileImages:
     """Synthetic JPEG files of the size that is commonest in ImageNet."""
     return jpeg_images(write_jpegs(options.folder / "jpegs", min(count, 128), (500, 375)), count)
+
+
+def twelve_megapixels(
+    options: Options, photos: FileImages, count: int, tiles: tuple[int, int]
+) -> FileImages:
+    """Files of 4,000 x 3,000 pixels, each of this many photos across and down.
+
+    One enlarged photo is smoother than a camera's file, and 48 have more detail than most.
+    """
+    folder, size = options.folder / f"tiles{tiles[0]}", options.size((4000, 3000), (800, 600))
+    folder.mkdir()
+    width, height, rows = size[0] // tiles[0], size[1] // tiles[1], cycle(range(len(photos)))
+    for number in range(count):
+        image = Image.new("RGB", size)
+        for corner in product(range(0, size[0], width), range(0, size[1], height)):
+            image.paste(ImageOps.fit(photos.load(next(rows)), (width, height)), corner)
+        image.save(folder / f"{number}.jpg", quality=90)
+    return jpeg_images(folder, count)
 
 
 def write_jpegs(folder: Path, count: int, size: tuple[int, int]) -> Path:

@@ -13,13 +13,15 @@ from torchvision import transforms
 
 from perf import inputs
 from perf.figures import Figure
-from perf.race import OURS, race, require
+from perf.race import OURS, Race, race, require
 from perf.runner import Options
 from sslbench.data.dataset import ArrayImages, Images
+from sslbench.data.files import FileImages
 from sslbench.data.views.loader import Cropper, ViewLoader, ViewRequest
 from sslbench.data.views.settings import GLOBAL_VIEWS, ViewGroup, ViewSettings
 
 _BASELINE = "torchvision on PIL"
+_FLOOR = "decoding at an eighth of the size"
 _CPU = torch.device("cpu")
 
 
@@ -78,19 +80,39 @@ def small_views(options: Options) -> Iterator[Figure]:
 
 
 def workers_share(options: Options) -> Iterator[Figure]:
-    images = inputs.jpeg_images(inputs.photo_folder(options), options.size(32, 4))
+    photos = inputs.jpeg_images(inputs.photo_folder(options), options.size(64, 4))
+    yield _workers_share(options, photos, "JPEG files").speedup(_BASELINE, ("at least", 7))
+    for kind, tiles in (("enlarged photos", (1, 1)), ("mosaics of photos", (8, 6))):
+        large = inputs.twelve_megapixels(options, photos, options.size(12, 4), tiles)
+        megabytes = np.mean([path.stat().st_size for path in large.paths]) / 1e6
+        result = _workers_share(options, large, f"{kind}, 12 megapixels and {megabytes:.1f} MB")
+        yield result.speedup(_BASELINE, ("at least", 15))
+        yield result.ratio("the most speed that decoding allows", _BASELINE, _FLOOR, None)
+
+
+def _workers_share(options: Options, images: FileImages, kind: str) -> Race:
     settings = inputs.recipe("carp", "imagenet", len(images))[1].views
-    cropper, requests = Cropper(images, settings.groups()), _requests(len(images), 16)
+    cropper, requests = Cropper(images, settings.groups()), _requests(len(images), len(images))
     plain = DataLoader(PillowViews(images, settings), 16)
     torch.set_num_threads(1)
+
+    def smallest_decoding() -> None:
+        for path in images.paths:
+            with Image.open(path) as image:
+                image.draft("RGB", (1, 1))
+                image.load()
 
     def check(answers: dict[str, Any]) -> None:
         finished = ViewLoader(images, settings.groups(), _CPU, workers=0).load(requests)
         _require_alike(list(finished), answers[_BASELINE])
 
-    sides = {OURS: lambda: [cropper(r) for r in requests], _BASELINE: lambda: list(plain)}
-    work = f"Workers' share of 2x224 + 6x96 views, {len(images)} JPEG files, one core"
-    yield race(work, sides, options.rounds(3), check).speedup(_BASELINE, ("at least", 5))
+    sides = {
+        OURS: lambda: cropper(*requests),
+        _BASELINE: lambda: list(plain),
+        _FLOOR: smallest_decoding,
+    }
+    work = f"Workers' share of 2x224 + 6x96 views, one core: {len(images)} {kind}"
+    return race(work, sides, options.rounds(5), check)
 
 
 def _requests(images: int, batch_size: int) -> list[ViewRequest]:

@@ -5,12 +5,14 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
+
+from sslbench.data.decoding import Decoding
 
 UNLABELED = "unlabeled"
 """The split that only pretraining reads."""
@@ -34,6 +36,10 @@ class Images(ABC):
     @abstractmethod
     def load(self, index: int) -> Image.Image:
         """The image in RGB. One that cannot be decoded is a UsageError that names it."""
+
+    def stored(self, index: int) -> tuple[bytes, Decoding] | None:
+        """The image's file and how to decode it, for a quicker decoder. None if there is none."""
+        return None
 
     @abstractmethod
     def name(self, index: int) -> str:
@@ -116,12 +122,28 @@ def _hash_each(images: Iterable[Pixels]) -> NDArray[np.uint8]:
 
 def concatenate(parts: Sequence[Images]) -> LazyImages:
     """The images laid end to end. None is read."""
-    return LazyImages(partial(_read_across, parts), np.arange(sum(map(len, parts))))
+    return _Joined(_Parts(parts), np.arange(sum(map(len, parts))))
 
 
-def _read_across(parts: Sequence[Images], row: int) -> Pixels:
-    first, *rest = parts
-    return np.asarray(first.load(row)) if row < len(first) else _read_across(rest, row - len(first))
+@dataclass(frozen=True)
+class _Parts:
+    parts: Sequence[Images]
+
+    def find(self, row: int) -> tuple[Images, int]:
+        first, *rest = self.parts
+        return (first, row) if row < len(first) else _Parts(rest).find(row - len(first))
+
+    def __call__(self, row: int) -> Pixels:
+        images, index = self.find(row)
+        return np.asarray(images.load(index))
+
+
+class _Joined(LazyImages):
+    read: _Parts
+
+    def stored(self, index: int) -> tuple[bytes, Decoding] | None:
+        images, row = self.read.find(int(self.rows[index]))
+        return images.stored(row)
 
 
 @dataclass(frozen=True, eq=False)

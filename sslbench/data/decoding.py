@@ -17,7 +17,7 @@ MAX_PIXELS = 80_000_000
 
 # Pillow knows more, but hands some of them (EPS) to other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF")
-_JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
+JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 
 # MAX_PIXELS is stricter than the size that Pillow warns of, and damaged EXIF harms no pixel.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
@@ -55,7 +55,7 @@ def decode(path: Path, decoding: Decoding, sha256: bytes | None = None) -> Image
         with path.open("rb") as file:
             if not file.peek(1):
                 raise ValueError("the file is empty")
-            may_be_cut = decoding is Decoding.TRUNCATED_TOO and file.peek(2).startswith(_JPEG_START)
+            may_be_cut = decoding is Decoding.TRUNCATED_TOO and file.peek(2).startswith(JPEG_START)
             if not (sha256 or may_be_cut):
                 return _decode(file, decoding)
             content = file.read()

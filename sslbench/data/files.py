@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from sslbench.data.dataset import Images
-from sslbench.data.decoding import Decoding, UnreadableImage, decode, unreadable
+from sslbench.data.decoding import JPEG_START, Decoding, UnreadableImage, decode, unreadable
 from sslbench.data.listing import PathList, normalised
 from sslbench.runtime.errors import UsageError, some_of
 from sslbench.runtime.files import atomic_path, cache_root, make_folder
@@ -56,6 +56,14 @@ class FileImages(Images):
     def load(self, index: int) -> Image.Image:
         sha256 = None if self._hashes is None else self._hashes[index].tobytes()
         return decode(self.paths[index], self.decoding, sha256)
+
+    def stored(self, index: int) -> tuple[bytes, Decoding] | None:
+        with suppress(OSError), self.paths[index].open("rb") as file:  # `load` names the fault.
+            if file.peek(2).startswith(JPEG_START):
+                content, known = file.read(), self._hashes
+                if known is None or hashlib.sha256(content).digest() == known[index].tobytes():
+                    return content, self.decoding
+        return None
 
     def name(self, index: int) -> str:
         return normalised(self.paths.name(index))

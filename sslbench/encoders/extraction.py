@@ -19,7 +19,7 @@ from torch import Tensor
 
 from sslbench.data.dataset import ArrayImages, Images, Split
 from sslbench.data.views.fixed import CentreCrop, Preprocessing, Thumbnail, strong_edit
-from sslbench.data.views.loader import MOST_WORKERS, in_workers
+from sslbench.data.workers import MOST_WORKERS, in_workers
 from sslbench.encoders.cache import FeatureFile, Features, content_key, exclusive
 from sslbench.encoders.encoder import Encoder
 from sslbench.encoders.inference import Embedder, ExtractionSettings

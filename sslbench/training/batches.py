@@ -144,14 +144,17 @@ class BatchStream:
         crops: Sequence[Crops] | None = None,
     ) -> None:
         groups = config.views.groups(crops)
-        self.loader = ViewLoader(split.images, groups, device, config.runtime.workers)
+        runtime = config.runtime
+        self.loader = ViewLoader(split.images, groups, device, runtime.workers, runtime.decode)
         self._labels = split.labels
         self._seed = config.seed
         self._plan = plan
         self._device = device
         self._dtype = torch.float64 if config.precision == "fp64" else torch.float32
 
-    def read(self, numbers: range, other_views: bool = False) -> Generator[Batch, None, None]:
+    def read(
+        self, numbers: Iterable[int], other_views: bool = False
+    ) -> Generator[Batch, None, None]:
         """These batches, in order. ``other_views`` show the same images, differently augmented."""
         positions = map(self._plan.position, numbers)
         return self._load(((at, self._indices(at)) for at in positions), int(other_views))

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 import torch
 import yaml
@@ -29,6 +29,8 @@ class RuntimeSettings(Settings):
     """How a run is carried out and watched. These may change when it resumes."""
 
     workers: int | None = Field(default=None, ge=0, le=256)
+    decode: Literal["workers", "device"] = "workers"
+    """``device`` decodes JPEG files with nvJPEG, and crops them on the GPU."""
     compile: bool = False
     checkpoint_minutes: PositiveFloat = 15.0
     tensorboard: bool = False

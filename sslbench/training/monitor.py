@@ -2,6 +2,8 @@
 
 import math
 import time
+from collections.abc import Generator
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -63,7 +65,7 @@ class Monitor:
             return {}
         method = self._trainer.method.eval()
         try:
-            features = self._features(self._stream)
+            features = self._features()
             return self._figures(method, features) if distributed.rank() == 0 else {}
         finally:
             method.train()
@@ -78,17 +80,26 @@ class Monitor:
             figures |= {f"knn_{name}": _knn(rows, labels) for name, rows in features.items()}
         return {name: value if math.isfinite(value) else None for name, value in figures.items()}
 
-    def _features(self, stream: BatchStream) -> dict[str, Tensor]:
+    def _features(self) -> dict[str, Tensor]:
         """(N, D) for each branch, from all processes."""
-        trainer, backbones = self._trainer, self._trainer.method.backbones()
-        parts: dict[str, list[Tensor]] = {name: [] for name in backbones}
-        for batch in on_all_ranks(stream.read_all(trainer.plan.position(0))):
-            for name, backbone in backbones.items():
+        parts = [part for _, part in self.encode()]
+        joined = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+        return {name: distributed.all_gather(own)[: self._count] for name, own in joined.items()}
+
+    @torch.no_grad()
+    def encode(self) -> Generator[tuple[float, dict[str, Tensor]], None, None]:
+        """The share of this process's images that is done, and each branch's latest features."""
+        if self._stream is None:
+            return
+        trainer, backbones, done = self._trainer, self._trainer.method.backbones(), 0
+        with closing(on_all_ranks(self._stream.read_all(trainer.plan.position(0)))) as batches:
+            for batch in batches:
+                images = batch.views[0][0]
                 # Past the compiled call, so that the backbone is not compiled again for this.
                 with autocast(trainer.device, trainer.dtype):
-                    parts[name].append(upcast(backbone._call_impl(batch.views[0][0])))
-        gathered = {name: distributed.all_gather(torch.cat(part)) for name, part in parts.items()}
-        return {name: rows[: self._count] for name, rows in gathered.items()}
+                    part = {name: upcast(net._call_impl(images)) for name, net in backbones.items()}
+                done += len(images)
+                yield done * trainer.plan.processes / self._count, part
 
     def show_epoch(self, history: list[Record], terms: list[str]) -> None:
         method, epochs = self._trainer.method, self._trainer.plan.epochs

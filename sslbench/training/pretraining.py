@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from typing import Any
@@ -39,8 +39,8 @@ class Pretraining(Loop):
     def __init__(self, run: Run, trainer: Trainer, callbacks: Sequence[Callback] = ()) -> None:
         super().__init__(trainer, "Training")
         self._run = run
-        self._stream = self._open_stream(run.crops)
-        self._monitor = Monitor(run.data.monitored, trainer)
+        self.stream = self._open_stream(run.crops)
+        self.monitor = Monitor(run.data.monitored, trainer)
         self._history: list[Record] = []
         self._totals = _EpochTotals()
         if run.saved:
@@ -60,7 +60,7 @@ class Pretraining(Loop):
 
     def prepare(self, batches: int) -> None:
         """Let the method see this many batches before its first step."""
-        with closing(on_all_ranks(self._stream.read(range(batches), other_views=True))) as some:
+        with closing(on_all_ranks(self.stream.read(range(batches), other_views=True))) as some:
             self.trainer.before_training(some)
 
     def train(self, last_step: int) -> None:
@@ -94,8 +94,8 @@ class Pretraining(Loop):
     def wants_stop(self) -> bool:
         return self._state.should_stop or self._callback_error is not None
 
-    def read(self, numbers: range) -> Generator[Batch, None, None]:
-        return self._stream.read(numbers)
+    def read(self, numbers: Iterable[int]) -> Generator[Batch, None, None]:
+        return self.stream.read(numbers)
 
     def start_epoch(self, position: Position) -> None:
         def read(crops: Sequence[Crops]) -> Iterator[Batch]:
@@ -109,7 +109,7 @@ class Pretraining(Loop):
         self._call("on_step_end", terms)
 
     def record(self, batches: list[Terms], start: float) -> None:
-        names, totals, loader = list(batches[0]), self._totals, self._stream.loader
+        names, totals, loader = list(batches[0]), self._totals, self.stream.loader
         table = torch.stack([terms[name] for terms in batches for name in names])
         rows = distributed.all_mean(table).view(-1, len(names)).tolist()
         for row in rows:
@@ -144,14 +144,14 @@ class Pretraining(Loop):
         if self.step % self.plan.steps_per_epoch or self.pending or not self._totals.batches:
             return self._write()
         try:
-            figures = {} if is_urgent else self._monitor.measure()
+            figures = {} if is_urgent else self.monitor.measure()
         except Overdue:
             figures = {}
         except UsageError as error:
             self.save_after(error)
             raise
         self._history.append(self._epoch_so_far() | figures | {"epoch": len(self._history) + 1})
-        self._monitor.show_epoch(self._history, list(self._totals.terms))
+        self.monitor.show_epoch(self._history, list(self._totals.terms))
         self._totals = _EpochTotals()
         self._write()
         return self._call("on_epoch_end", self._history[-1])

@@ -1,13 +1,8 @@
 """``train``: from a user's arguments to a checkpoint, or to the estimate of a dry run."""
 
-import sys
-import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager
-from datetime import timedelta
-from itertools import pairwise
+from contextlib import contextmanager
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import torch
@@ -24,13 +19,11 @@ from sslbench.runtime.log import logger
 from sslbench.runtime.settings import Overrides, merge, parse_overrides, read_yaml
 from sslbench.training.callbacks import Callback, TensorBoard
 from sslbench.training.config import with_method_group
+from sslbench.training.estimate import estimate
 from sslbench.training.method import Method
 from sslbench.training.pretraining import Pretraining
 from sslbench.training.resolve import Objects, Run, resolve
 from sslbench.training.trainer import Trainer, build_method
-
-_WARM_BATCHES = 2
-_TIMED_BATCHES = 3
 
 
 def train(
@@ -116,7 +109,7 @@ def train(
         trainer = Trainer(network, run.config, run.plan, chosen)
         _announce(run, trainer)
         if dry_run:
-            report = _estimate(run, Pretraining(run, trainer))
+            report = estimate(run, Pretraining(run, trainer))
             if distributed.rank() == 0:
                 print(report, end="")
         else:
@@ -205,46 +198,3 @@ def _explaining_memory_errors(run: Run) -> Iterator[None]:
         raise RunError(
             f"Out of memory with {plan.batch_size} images at a time on a device. {advice}."
         ) from error
-
-
-def _estimate(run: Run, loop: Pretraining) -> str:
-    """The config as YAML, then the step count, time and memory as comments."""
-    plan, trainer = run.plan, loop.trainer
-    numbers = range(min(_WARM_BATCHES + _TIMED_BATCHES, plan.position(0).batches))
-    loop.prepare(min(len(numbers), plan.batches_per_epoch))
-    loop.start_epoch(plan.position(0))
-    times = [_now(trainer.device)]
-    with closing(loop.read(numbers)) as batches:
-        for batch in batches:
-            trainer.accumulate(batch, is_last=True)
-            trainer.update(batch.position)
-            times.append(_now(trainer.device))
-    seconds = median([b - a for a, b in pairwise(times)][-_TIMED_BATCHES:])
-    total = timedelta(seconds=round(seconds * plan.position(0).batches))
-    lines = [
-        f"Steps: {plan.steps:,} ({plan.epochs:,} epochs of {plan.steps_per_epoch:,})",
-        f"Time: about {total} at {plan.batch_size * plan.processes / seconds:,.0f} images/s, "
-        f"from {len(numbers)} batches on {trainer.device}, without each epoch's probe and save",
-        f"Memory: {_peak_memory(trainer.device)}",
-    ]
-    return run.config.to_yaml() + "".join(f"# {line}\n" for line in lines)
-
-
-def _now(device: torch.device) -> float:
-    torch.get_device_module(device).synchronize()
-    return time.monotonic()
-
-
-def _peak_memory(device: torch.device) -> str:
-    if device.type == "cuda":
-        peak = torch.cuda.max_memory_reserved(device)
-    elif device.type == "mps":
-        peak = torch.mps.driver_allocated_memory()
-    elif sys.platform == "win32":
-        return "not measured on Windows without a GPU"
-    else:
-        import resource
-
-        unit = 1 if sys.platform == "darwin" else 1024
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-    return f"{peak / 2**30:.1f} GiB per process at the peak"

@@ -167,6 +167,6 @@ def test_workers_and_the_device_take_the_same_crops():
     images = list(map(picture, range(4)))
     plain = {"jitter": 0, "grayscale": 0, "blur": (0, 0, 0), "solarize": (0, 0, 0), **UNSCALED}
     settings = ViewSettings(size=16, local_size=8, **plain)
-    crops = Cropper(images, settings.groups())(ViewRequest((0, 0), np.arange(4)))
-    expected = [group.permute(0, 1, 4, 2, 3) / 255 for group in crops]
+    crops = Cropper(images, settings.groups(), "pillow")(ViewRequest((0, 0), np.arange(4)))
+    expected = [group.permute(0, 1, 4, 2, 3) / 255 for group in crops.views]
     assert_within_levels(list(load(images, settings, range(4))), expected, 1.2)

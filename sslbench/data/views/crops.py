@@ -11,9 +11,10 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
+from torch.nn import functional as F
 
 from sslbench.data.views.settings import LARGEST_OWN_SIZE, ViewGroup
-from sslbench.runtime.devices import full_precision
+from sslbench.runtime.devices import full_precision, to_device
 
 _ATTEMPTS = 10
 _ASPECTS = (3 / 4, 4 / 3)
@@ -55,18 +56,65 @@ def crop_image(
     return np.asarray(view.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if flip else view)
 
 
-@full_precision
+def crop_pixels(
+    pixels: NDArray[np.uint8], box: NDArray[np.int64], size: int, interpolation: str
+) -> NDArray[np.uint8]:
+    """``crop_image`` of (H, W, 3), several times as fast. A few values are a level or two off."""
+    left, top, width, height, flip = box.tolist()
+    # Only a dense channels-last batch takes torch's vectorised path.
+    crop = torch.from_numpy(pixels[None, top : top + height, left : left + width].copy())
+    view = F.interpolate(crop.permute(0, 3, 1, 2), (size, size), mode=interpolation, antialias=True)
+    return (view.flip(3) if flip else view).numpy()[0].transpose(1, 2, 0)
+
+
+def scale_boxes(
+    boxes: NDArray[np.int64], size: tuple[int, int], new_size: tuple[int, int]
+) -> NDArray[np.int64]:
+    """Boxes (N, 5) in an image of ``size``, moved to the nearest pixels of a reduced copy."""
+    scale = np.divide(new_size, size)
+    starts, ends = np.rint(boxes[:, :2] * scale), np.rint((boxes[:, :2] + boxes[:, 2:4]) * scale)
+    return np.column_stack([starts, ends - starts, boxes[:, 4]]).astype(np.int64)
+
+
 def crop_batch(images: Tensor, boxes: Tensor, size: int, interpolation: str) -> Tensor:
-    """Views (N, 3, size, size) of small images (N, 3, H, W) in [0, 1], as two matrix products."""
-    count, _, height, width = images.shape
+    """Views (N, 3, size, size) of small images (N, 3, H, W) in [0, 1], by filters from a table."""
+    height, width = images.shape[2:]
     left, top, box_width, box_height, flip = boxes.unbind(1)
     vertical = _resize_table(height, size, interpolation, images.device)
     horizontal = _resize_table(width, size, interpolation, images.device)
     rows = vertical.index_select(0, _table_row(height, top, box_height, 0))
     columns = horizontal.index_select(0, _table_row(width, left, box_width, flip))
+    return _resample(images, rows, columns)
+
+
+def crop_photos(images: Tensor, boxes: Tensor, size: int, interpolation: str) -> Tensor:
+    """``crop_batch`` for images of any size, padded to one. Their filters are worked out here."""
+    left, top, width, height, flip = boxes[:, :, None, None].unbind(1)
+    rows = _filters(top, height, images.shape[2], size, interpolation)
+    columns = _filters(left, width, images.shape[3], size, interpolation)
+    return _resample(images, rows, torch.where(flip == 1, columns.flip(1), columns))
+
+
+def _filters(start: Tensor, length: Tensor, side: int, size: int, interpolation: str) -> Tensor:
+    """Pillow's weights (N, size, side) for spans of a line of pixels, each given as (N, 1, 1)."""
+    places = torch.arange(side, device=start.device) + 0.5 - start
+    centres = (torch.arange(size, device=start.device)[:, None] + 0.5) * (length / size)
+    x = (places - centres).abs_().div_((length / size).clamp(min=1))
+    if interpolation == "bilinear":
+        weights = (1 - x).clamp_(min=0)
+    else:  # Keys' cubic, with a = -1/2.
+        far = (x - 2).clamp_(max=0).square_().mul_(1 - x).div_(2)
+        weights = torch.where(x < 1, (1.5 * x - 2.5) * x * x + 1, far)
+    weights *= (places > 0) & (places < length)
+    return weights.div_(weights.sum(2, keepdim=True))
+
+
+@full_precision
+def _resample(images: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    """(N, 3, H, W) through filters (N, S, H) and (N, S, W), as two matrix products."""
     # Like Pillow, resize across first, and clip the bicubic overshoot after each pass.
-    across = torch.bmm(images.reshape(count, -1, width), columns.mT).clamp_(0, 1)
-    return (rows[:, None] @ across.view(count, 3, height, size)).clamp_(0, 1)
+    across = torch.bmm(images.flatten(1, 2), columns.mT).clamp_(0, 1)
+    return (rows[:, None] @ across.unflatten(1, (3, -1))).clamp_(0, 1)
 
 
 def _table_row(side: int, start: Tensor, length: Tensor, flip: Tensor | int) -> Tensor:
@@ -87,4 +135,4 @@ def _resize_table(side: int, size: int, interpolation: str, device: torch.device
             table[span, 0, :, start : start + length] = weights
             span += 1
     table[:, 1] = table[:, 0].flip(1)
-    return table.flatten(0, 1).to(device, non_blocking=device.type == "cuda")
+    return to_device(table.flatten(0, 1), device)

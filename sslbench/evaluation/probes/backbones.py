@@ -78,7 +78,7 @@ class Frozen:
         crops = Crops(1, self._side, (self.settings.min_area, 1.0), augment=False, changes=changes)
         groups = ViewSettings(mean=self.encoder.mean, std=self.encoder.std).groups([crops])
         images = job.split.images.select(job.rows)
-        loader = ViewLoader(images, groups, self.device, self.settings.workers)
+        loader = ViewLoader(images, groups, self.device, self.settings.workers, "pillow")
         most = max((_CPU_PIXELS if self.device.type == "cpu" else _GPU_PIXELS) // self._side**2, 1)
 
         def pieces(epoch: int, batch: Rows) -> list[ViewRequest]:

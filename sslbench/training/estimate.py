@@ -1,0 +1,103 @@
+"""What a dry run reports: the time and the memory of a run, from a few seconds of it."""
+
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from datetime import timedelta
+from itertools import count, cycle, islice
+from pathlib import Path
+
+import torch
+
+from sslbench.data.workers import PREFETCH
+from sslbench.runtime.devices import has_own_memory
+from sslbench.runtime.distributed import all_max
+from sslbench.training.batches import on_all_ranks
+from sslbench.training.method import Batch
+from sslbench.training.pretraining import Pretraining
+from sslbench.training.resolve import Run
+
+_WARM_BATCHES = 2
+_FEWEST_BATCHES = 4
+_LEAST_SECONDS = 3.0
+_MOST_SECONDS = 30.0
+
+
+def estimate(run: Run, loop: Pretraining) -> str:
+    """The config as YAML, then the step count, time and memory as comments."""
+    plan, device = run.plan, loop.trainer.device
+    loop.prepare(min(_WARM_BATCHES + _FEWEST_BATCHES, plan.batches_per_epoch))
+    loop.start_epoch(plan.position(0))
+    with closing(on_all_ranks(loop.read(cycle(range(plan.batches_per_epoch))))) as batches:
+        seconds, timed = _steady_seconds(loop, batches)
+    total = seconds * plan.position(0).batches + plan.epochs * _epoch_end_seconds(loop)
+    lines = [
+        f"Steps: {plan.steps:,} ({plan.epochs:,} epochs of {plan.steps_per_epoch:,})",
+        f"Time: about {timedelta(seconds=round(total))} at "
+        f"{plan.batch_size * plan.processes / seconds:,.0f} images/s, from {timed} batches on "
+        f"{device}, with each epoch's probe and save but no method's pass between epochs",
+        f"Memory: {_peak_memory(device)}",
+    ]
+    return run.config.to_yaml() + "".join(f"# {line}\n" for line in lines)
+
+
+def _steady_seconds(loop: Pretraining, batches: Iterator[Batch]) -> tuple[float, int]:
+    """The time of one batch, input included, and how many were timed."""
+    trainer, workers = loop.trainer, loop.stream.loader.workers
+
+    def train(batch: Batch, is_last: bool) -> None:
+        trainer.accumulate(batch, is_last)
+        if is_last:
+            trainer.update(batch.position)
+
+    for batch in islice(batches, _WARM_BATCHES):
+        train(batch, is_last=True)
+    # What the workers made ready meanwhile would hide how slow they are.
+    for _ in range(PREFETCH * workers):
+        next(batches)
+    start = _now(trainer.device)
+    for timed in count(1):
+        train(next(batches), is_last=timed % loop.plan.accumulation == 0)
+        spent = time.monotonic() - start
+        # Workers deliver in rounds, so only whole rounds are timed.
+        is_whole = timed >= max(_FEWEST_BATCHES, 2 * workers) and timed % max(workers, 1) == 0
+        if all_max((is_whole and spent > _LEAST_SECONDS) or spent > _MOST_SECONDS)[0]:
+            break
+    return (_now(trainer.device) - start) / timed, timed
+
+
+def _epoch_end_seconds(loop: Pretraining) -> float:
+    """The time of the probe, scaled up from its first seconds, and of a save that is discarded."""
+    device, share = loop.trainer.device, 1.0
+    loop.trainer.method.eval()
+    start = _now(device)
+    with closing(loop.monitor.encode()) as parts:
+        for share, _ in parts:  # noqa: B007
+            if all_max(_now(device) - start > _LEAST_SECONDS)[0]:
+                break
+    probed = _now(device)
+    with Path(os.devnull).open("wb") as nowhere:
+        torch.save(loop.trainer.state_dict(), nowhere)
+    return (probed - start) / share + _now(device) - probed
+
+
+def _now(device: torch.device) -> float:
+    torch.get_device_module(device).synchronize()
+    return time.monotonic()
+
+
+def _peak_memory(device: torch.device) -> str:
+    if has_own_memory(device):
+        peak = torch.get_device_module(device).max_memory_reserved(device)
+    elif device.type == "mps":
+        peak = torch.mps.driver_allocated_memory()
+    elif sys.platform == "win32":
+        return "not measured on Windows without a GPU"
+    else:
+        import resource
+
+        unit = 1 if sys.platform == "darwin" else 1024
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    return f"{peak / 2**30:.1f} GiB per process at the peak"

@@ -1,0 +1,195 @@
+"""Whole commands on an emulated accelerator: no mix of devices, and no host wait in a step."""
+
+import multiprocessing
+import os
+import pickle
+import site
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import yaml
+from PIL import Image
+
+import sslbench
+import sslbench.scoring
+from sslbench.runtime import plugins
+from sslbench.schema import read_result
+
+HERE = Path(__file__).parent
+METHODS = sorted({plugins.canonical_name("method", name) for name in plugins.registered("method")})
+# With these, all of a method's state is in play by its second step.
+CHANGES = {
+    "swav": {"method.queue_length": 8, "method.queue_start_epoch": 0},
+    "deepcluster-v2": {"method.prototypes": 5},
+    "sela-v2": {"method.prototypes": 5},
+}
+COLOURS = {"hue": 0.1, "saturation": 0.2, "grayscale": 0.5, "blur": [1] * 3, "solarize": [0.5] * 3}
+
+
+@pytest.fixture(scope="module")
+def scenario():
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, context, site.addsitedir, (str(HERE),)) as pool:
+        yield lambda name, *given: pool.submit(
+            eval, f"__import__('scenarios').{name}(*given)", {"given": given}
+        ).result()
+
+
+@pytest.fixture
+def on_device(scenario):
+    """`on_device("train", method="carp")` gives its value, and each step's waits and collectives."""
+
+    def call(verb, free_bytes=2**36, **arguments):
+        environment = {key: os.environ[key] for key in ("SSLBENCH_CACHE", "SSLBENCH_DATA")}
+        return scenario("call", Path.cwd(), environment, verb, arguments, free_bytes)
+
+    return call
+
+
+@pytest.fixture(scope="module")
+def digits(tmp_path_factory):
+    """Sixty of the digits 0 to 2, as an array file and as JPEG files."""
+    folder = tmp_path_factory.mktemp("digits")
+    split = sslbench.scoring.open_dataset("digits").splits["train"]
+    rows = np.flatnonzero(split.labels < 3)[:60]
+    np.savez(folder / "digits.npz", images=split.images.pixels[rows], labels=split.labels[rows])
+    for row in rows:
+        (folder / f"files/{split.labels[row]}").mkdir(parents=True, exist_ok=True)
+        image = Image.fromarray(split.images.pixels[row]).resize((90 + row % 7, 80))
+        image.save(folder / f"files/{split.labels[row]}/{row}.jpg")
+    return folder
+
+
+def training(method, data, changes=None, **others):
+    settings = {"batch_size": 16, "epochs": 2, "views": COLOURS} | CHANGES.get(method, {})
+    run = {"method": method, "data": data, "recipe": "tiny", "out": "run"}
+    return run | {"set": settings | (changes or {})} | others
+
+
+def weights(folder):
+    return torch.load(Path(folder, "checkpoint.pth"))["model"]
+
+
+def waits(steps):
+    return [wait for own, _ in steps for wait in own]
+
+
+@pytest.mark.parametrize(
+    ("line", "count"),
+    [
+        ("(x * torch.tensor(2.0)).sum()", 0),
+        ("torch.ones(4).pin_memory().to(x.device, non_blocking=True)", 0),
+        ("x.sum().item()", 1),
+        ("x.cpu()", 1),
+        ("x[x > 1]", 1),
+        ("x[[0, 1]]", 1),
+        ("x.nonzero()", 1),
+        ("torch.tensor([1.0], device=x.device)", 1),
+    ],
+)
+def test_the_emulation_counts_what_makes_cuda_wait(scenario, line, count):
+    assert scenario("attempt", line) == count
+
+
+@pytest.mark.parametrize("line", ["x + torch.ones(4)", "torch.ones(4)[x.long()]", "x.numpy()"])
+def test_the_emulation_refuses_a_mix_of_devices(scenario, line):
+    with pytest.raises((RuntimeError, TypeError), match="emu"):
+        scenario("attempt", line)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_every_method_trains_and_resumes_as_on_the_cpu(on_device, digits, method):
+    run = training(method, digits / "digits.npz", {"precision": "fp64"})
+    steps = on_device("train", **run, max_steps=2)[1] + on_device("train", **run, resume=True)[1]
+    sslbench.train(**run | {"out": "cpu", "device": "cpu"})
+    assert (len(steps), waits(steps)) == (6, [])
+    torch.testing.assert_close(weights("run"), weights("cpu"), atol=1e-9, rtol=1e-7)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("method", METHODS)
+def test_no_step_waits_in_mixed_precision(on_device, digits, method, precision):
+    optimizer = {"name": "larc" if precision == "bf16" else "adamw", "lr": 0.01, "clip_norm": 1}
+    changes = {"precision": precision, "optimizer": optimizer, "batch_size": 32, "accumulation": 2}
+    _, steps = on_device("train", **training(method, digits / "digits.npz", changes))
+    assert (len(steps), waits(steps)) == (4, [])
+
+
+@pytest.mark.parametrize("decode", ["workers", "device"])
+def test_files_reach_the_device_without_a_wait(on_device, digits, decode):
+    changes = {
+        "views.size": 72,
+        "views.local_views": 1,
+        "runtime": {"workers": 1, "decode": decode},
+    }
+    _, steps = on_device("train", **training("carp", digits / "files", changes, max_steps=3))
+    assert (len(steps), waits(steps)) == (3, [])
+
+
+def test_the_batch_follows_free_memory_and_is_kept_on_resuming(on_device, digits):
+    def accumulation(megabytes, out, **others):
+        changes = {"views.size": 64, "batch_size": 32}
+        run = training("simclr", digits / "digits.npz", changes, out=out, **others)
+        on_device("train", free_bytes=3 * 2**29 + megabytes * 10**6, **run)
+        return yaml.safe_load(Path(out, "config.yaml").read_text())["accumulation"]
+
+    # Two views keep their input, and the maps before and after each pooling: about 1.3 MB.
+    assert [accumulation(size, str(size), max_steps=1) for size in (100, 40, 20)] == [1, 2, 4]
+    assert accumulation(100, "20", resume=True) == 4
+
+
+def test_a_dry_run_runs_on_the_device(on_device, digits):
+    path, _ = on_device("train", **training("carp", digits / "digits.npz", dry_run=True))
+    assert not path.parent.exists()
+
+
+@pytest.mark.parametrize("name", plugins.registered("benchmark"))
+def test_every_benchmark_scores_as_on_the_cpu(on_device, digits, name):
+    settings = {
+        "linear": {"epochs": 2},
+        "fewshot_linear": {"epochs": 2, "shots": 4, "runs": 1},
+        "semisup": {"epochs": 2, "percents": 50},
+        "deepdpm": {"fits": 1, "max_clusters": 2},
+        "logistic": {"strengths": 3},
+    }
+    arguments = {"weights": "random:resnet-narrow", "suite": name, "data": digits / "digits.npz"}
+    arguments["set"] = {name: settings[name]} if name in settings else None
+    [found], steps = on_device("evaluate", **arguments, out="device")
+    [expected] = sslbench.evaluate(**arguments, out="cpu", device="cpu")
+    [found], [expected] = read_result(found).scores, read_result(expected).scores
+    assert (found.status, found.reason, waits(steps)) == ("ok", None, [])
+    for key, metric in expected.metrics.items():
+        assert found.metrics[key].value == pytest.approx(metric.value, abs=0.05), key
+
+
+@pytest.mark.parametrize("k", [3, "auto", "prototypes"])
+def test_cluster_finds_the_cpus_clusters(on_device, digits, k):
+    trained = sslbench.train(**training("swav", digits / "digits.npz", device="cpu"))
+    arguments = {"weights": trained, "data": digits / "digits.npz", "k": k}
+    on_device("cluster", **arguments, out="device")
+    sslbench.cluster(**arguments, out="cpu", device="cpu")
+    found, expected = (
+        np.loadtxt(f"{out}/assignments.csv", str, delimiter=",", usecols=(0, 1))
+        for out in ("device", "cpu")
+    )
+    assert (len(found), found.tolist()) == (61, expected.tolist())
+
+
+def test_two_processes_take_one_processs_step_in_few_exchanges(digits, torchrun):
+    views = {"size": 32, "local_size": 16, "local_views": 2}
+    changes = {"backbone.arch": "resnet18", "precision": "fp64", "batch_size": 8, "views": views}
+    run = training(
+        "carp", digits / "digits.npz", changes | {"runtime.probe_images": 0}, max_steps=3
+    )
+    Path("runs.pickle").write_bytes(pickle.dumps([run]))
+    torchrun(Path.cwd(), HERE / "scenarios.py")
+    for rank in range(2):
+        [steps] = pickle.loads(Path(f"{rank}.pickle").read_bytes())
+        assert waits(steps[2:]) == []  # DDP sorts its buckets in the second step.
+        # 17 layers deep each way, for three passes; two heads; the partition and the loss's mean.
+        assert steps[2][1] == 2 * 17 + 6 + 2 + 4
+    sslbench.train(**run | {"out": "alone", "device": "cpu"})
+    torch.testing.assert_close(weights("run"), weights("alone"), atol=1e-9, rtol=1e-7)
