@@ -9,13 +9,27 @@ from perf import runner
 
 def _rows() -> dict[str, runner.Row]:
     """Imported late, because numerical libraries read their thread counts as they load."""
-    from perf import carp, commands, epoch, features, growth, kmeans, knn, logistic, svm, views
+    from perf import (
+        carp,
+        commands,
+        epoch,
+        features,
+        growth,
+        kmeans,
+        knn,
+        logistic,
+        steps,
+        svm,
+        views,
+    )
 
     return {
         "carp": carp.measure,
         "views": views.small_views,
         "workers": views.workers_share,
         "swav": epoch.measure,
+        "dry-run": steps.dry_run,
+        "processes": steps.two_processes,
         "features": features.measure,
         "knn": knn.measure,
         "kmeans": kmeans.measure,

@@ -64,9 +64,9 @@ class _Bench:
         batches = self.untimed + self.timed + 2 * self.workers
         self.images: Images = inputs.imagenet_like(options, batches * self.batch_size)
 
-    def trainer(self, kind: type[CARP], compiles: bool = False) -> Trainer:
+    def trainer(self, kind: type[CARP], compiles: bool = False, decode: str = "workers") -> Trainer:
         changes = {"batch_size": self.batch_size, "accumulation": 1}
-        runtime = {"runtime": {"workers": self.workers, "compile": compiles}}
+        runtime = {"runtime": {"workers": self.workers, "compile": compiles, "decode": decode}}
         layers = (changes, runtime, self.options.size({}, _SMALL))
         config = inputs.recipe("carp", "imagenet", len(self.images), *layers)[1]
         plan = Plan.of(config, len(self.images), processes=1)
@@ -176,6 +176,16 @@ def eager(options: Options) -> Iterator[Figure]:
     yield from bench.figures("baseline", plain, has_targets=False)
     speedup = plain.step_seconds / ours.step_seconds
     yield Figure("CARP eager", "speed over the baseline", [speedup], "x", ("at least", 2))
+
+
+def decoding(options: Options) -> Iterator[Figure]:
+    """Where JPEG files are best decoded, with all the cores and with the two of a crowded node."""
+    bench = _Bench(options)
+    for workers in dict.fromkeys([bench.workers, min(bench.workers, 2)]):
+        bench.workers = workers
+        for place in ("workers", "device"):
+            speed = bench.ours(bench.trainer(CARP, decode=place))
+            yield from bench.figures(f"with runtime.decode={place}", speed, has_targets=False)
 
 
 def compiled(options: Options) -> Iterator[Figure]:

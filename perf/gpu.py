@@ -25,6 +25,7 @@ def _rows() -> dict[str, runner.Row]:
         "features": device_scoring.extraction,
         "knn": device_scoring.knn,
         "kmeans": device_scoring.kmeans,
+        "decoding": device_training.decoding,
         "compiled": device_training.compiled,
     }
 

@@ -81,3 +81,12 @@ def test_aliases_and_merge_keys_work():
 def test_a_huge_input_size_is_refused_at_once(cli):
     refused = cli("evaluate", "--weights=random:resnet18", "--set=encoder.input_size=100000")
     assert (refused.exit_code, "4096" in refused.stderr) == (2, True)
+
+
+def test_a_sections_value_is_not_dropped_for_a_key_below_it():
+    with pytest.raises(UsageError, match="'optimizer' is given the value 'sgd'"):
+        parse_overrides(["optimizer=sgd", "optimizer.lr=0.1"])
+
+
+def test_no_number_is_read_in_base_8_or_60():
+    assert parse_overrides(["a=0_10", "b=1:30.5"]) == {"a": 10, "b": "1:30.5"}

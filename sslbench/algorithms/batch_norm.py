@@ -96,7 +96,8 @@ class SyncBatchNorm(TorchFunctionMode):
             bias = torch.zeros_like(mean) if bias is None else bias
             if inputs.requires_grad or weight.requires_grad or bias.requires_grad:
                 learning[number] = eps
-                arguments += [inputs, weight, bias, statistics]
+                # Views, as torch.compile refuses the same weight twice.
+                arguments += [inputs, weight.view(-1), bias.view(-1), statistics]
             else:
                 outputs[number] = _affine(inputs, weight, bias, statistics, eps)
         if learning:

@@ -186,15 +186,18 @@ class Split:
         """(N,) which images are, byte for byte, also in ``other``."""
         return np.isin(self._contents, other._contents)
 
+    @property
+    def sampled_rows(self) -> NDArray[np.int64]:
+        return np.arange(0, len(self), max(len(self) // _SAMPLED_FILES, 1))
+
     @cached_property
     def sampled_digest(self) -> str:
         """A quick hash of the images: arrays whole; of others, every name and some contents."""
         images = self.images
         if isinstance(images, ArrayImages):
             return images.digest()
-        sample = np.arange(0, len(images), max(len(images) // _SAMPLED_FILES, 1))
         names = "\0".join(map(images.name, range(len(images))))
-        parts = json.dumps([names, images.select(sample).digest()])
+        parts = json.dumps([names, images.select(self.sampled_rows).digest()])
         return hashlib.sha256(parts.encode()).hexdigest()
 
 

@@ -3,7 +3,9 @@
 import mmap
 import os
 import signal
+import threading
 from collections.abc import Callable, Generator, Iterable
+from contextlib import suppress
 from multiprocessing.reduction import DupFd
 from typing import Any, TypeVar
 
@@ -21,6 +23,7 @@ MOST_WORKERS = 16
 PREFETCH = 2
 """How many results each worker prepares ahead."""
 _SECONDS_BETWEEN_LOOKS = 1.0
+_SECONDS_TO_STOP = 2.0
 Key = TypeVar("Key")
 Result = TypeVar("Result")
 
@@ -61,9 +64,18 @@ def in_workers(
                 raise result
             yield result
     finally:
+        _stop(loaded)
+
+
+def _stop(loaded: Any) -> None:
+    """torch would wait five seconds for each stuck worker, while a save is overdue."""
+    killer = threading.Timer(_SECONDS_TO_STOP, lambda: [own.kill() for own in loaded._workers])
+    killer.start()
+    with suppress(RuntimeError):  # It reports the kills.
         loaded._shutdown_workers()
-        for worker in loaded._workers:
-            worker.kill()  # One that is stuck ignores the SIGTERM that would end it at exit.
+    if not any(worker.is_alive() for worker in loaded._workers):
+        killer.cancel()
+    killer.join()
 
 
 def _wait_for(loaded: Any) -> Any:

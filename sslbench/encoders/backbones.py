@@ -89,11 +89,20 @@ def build_backbone(settings: BackboneSettings, module: nn.Module | None = None) 
             else f"The backbone is a {settings.arch}, which needs no module. Drop backbone=."
         )
     if module is not None:
+        require_float32(module)
         return copy_module(module)
     try:
         return _named_backbone(settings)
     except TypeError as error:
         raise UsageError(f"{settings.arch} refuses backbone.args: {error}. Remove it.") from error
+
+
+def require_float32(module: nn.Module) -> None:
+    if odd := {w.dtype for w in module.parameters() if w.is_floating_point()} - {torch.float32}:
+        raise UsageError(
+            f"The module has weights in {odd.pop()}. Hand in module.float(); the settings "
+            "precision and extraction.precision choose how it runs."
+        )
 
 
 def copy_module(module: ModuleT) -> ModuleT:

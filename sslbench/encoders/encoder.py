@@ -19,6 +19,7 @@ COUNTER = "num_batches_tracked"
 INPUT_KEYS = frozenset({"mean", "std", "input_size"})
 """The settings that apply to every encoder. The others describe a network found in a file."""
 
+_Plain = str | int | float | None
 _Depth = Annotated[int, Field(ge=1, le=200)]
 
 
@@ -26,11 +27,38 @@ def describe_options(network: nn.Module) -> str:
     """What steers a network and shows in no tensor: its layers' plain attributes, and hooks."""
     options = []
     for layer in network.modules():
-        plain = {k: v for k, v in vars(layer).items() if isinstance(v, str | int | float | None)}
-        del plain["training"]
+        plain = {k: v for k, v in vars(layer).items() if isinstance(v, _Plain)}
+        plain.pop("training", None)
         hooks = len(layer._forward_hooks), len(layer._forward_pre_hooks)
         options.append((type(layer).__name__, sorted(plain.items()), hooks))
     return repr(options)
+
+
+def list_layers(module: nn.Module) -> dict[str, str]:
+    """By path, the class and the public options of each layer, and the shape of each tensor."""
+    facts = {}
+    for path, layer in module.named_modules(prefix="backbone"):
+        facts[path] = type(layer).__name__
+        for key, value in vars(layer).items():
+            parts = value if isinstance(value, tuple) else [value]
+            if key[0] != "_" and key != "training" and all(isinstance(p, _Plain) for p in parts):
+                facts[f"{path}:{key}"] = repr(value)
+    for name, tensor in module.state_dict().items():
+        facts[f"backbone.{name}"] = f"of shape {tuple(getattr(tensor, 'shape', ()))}"
+    return facts
+
+
+def refuse_other_layers(trained: Mapping[str, str], module: nn.Module) -> None:
+    """Weights can fit a network that they were not trained in, such as one with other heads."""
+    given = list_layers(module)
+    for key in {**trained, **given} if trained else ():
+        is_new_option = ":" in key and not (key in trained and key in given)  # As after an upgrade.
+        if trained.get(key) != given.get(key) and not is_new_option:
+            raise UsageError(
+                f"This is not the module that was trained: {key.replace(':', '.')} was "
+                f"{trained.get(key, 'absent')}, and is {given.get(key, 'absent')}. Hand in one "
+                "that is built as that was."
+            )
 
 
 def digest_module(module: nn.Module) -> str:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from sslbench.encoders.architectures import PIXELS, RANDOM, pixels_encoder, random_encoder_named
-from sslbench.encoders.backbones import copy_module
+from sslbench.encoders.backbones import copy_module, require_float32
 from sslbench.encoders.checkpoints.branches import groups_beside
 from sslbench.encoders.checkpoints.checkpoint import RUN_CHECKPOINT, Checkpoint, open_checkpoint
 from sslbench.encoders.checkpoints.formats import SUFFIXES
@@ -244,7 +244,12 @@ class _OwnModule(nn.Module):
         self.module = module
 
     def forward(self, images: Tensor) -> Tensor:
-        output = self.module(images)
+        try:
+            output = self.module(images)
+        except RuntimeError:
+            if images.dtype == torch.float32:
+                require_float32(self.module)
+            raise
         if isinstance(output, Tensor) and output.ndim > 1 and output.shape[2:].numel() == 1:
             return output.flatten(1)
         found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__

@@ -86,8 +86,8 @@ class Benchmark:
     dataset_means: ClassVar[Mapping[str, tuple[str, ...]]] = {}
     """Unweighted means, each recorded as a dataset of its own once every member has a score."""
 
-    def __init__(self, config: Any) -> None:
-        self.config = config
+    def __init__(self, config: Any = None) -> None:
+        self.config: Any = self.Config() if config is None else config
 
     def requests(self, dataset: Dataset) -> dict[str, Request]:
         """The features wanted. One called ``x`` arrives as ``x_features`` and ``x_labels``."""

@@ -25,7 +25,7 @@ from sslbench.evaluation.jobs import Job, is_skip
 from sslbench.evaluation.results import ResultWriter
 from sslbench.evaluation.uncertainty import Resampler
 from sslbench.runtime import distributed
-from sslbench.runtime.code_hash import code_hash
+from sslbench.runtime.code_hash import code_hash, is_imported
 from sslbench.runtime.devices import device_name
 from sslbench.runtime.distributed import describe, on_every_rank, on_rank_zero, rank_zero_first
 from sslbench.runtime.errors import UsageError
@@ -185,17 +185,22 @@ class Runner:
         if self.extractor.key is None:
             return None
         kind = type(job.benchmark)
-        code = job.name, kind.version, code_hash(kind, Runner, with_sslbench=True)
+        own = kind if self._is_built_in(job) else job.benchmark
+        code = job.name, kind.version, code_hash(own, Runner, with_sslbench=True)
         data = job.unfinished(UsageError()).model_dump(), job.fingerprint
         settings = job.benchmark.config.model_dump(mode="json")
         return content_key(self.extractor.key, self.extractor.device.type, code, data, settings)
 
     def _cache_file(self, job: Job) -> Path | None:
         """Where the score is kept. A third party's may rest on code that no key covers."""
-        is_built_in = type(job.benchmark).__module__.startswith("sslbench.benchmarks.")
-        if (is_built_in or isinstance(job.benchmark, ImageBenchmark)) and (key := self._key(job)):
+        is_costly = isinstance(job.benchmark, ImageBenchmark) and is_imported(type(job.benchmark))
+        if (self._is_built_in(job) or is_costly) and (key := self._key(job)):
             return cache_root() / "scores" / f"{key}.json"
         return None
+
+    @staticmethod
+    def _is_built_in(job: Job) -> bool:
+        return type(job.benchmark).__module__.startswith("sslbench.benchmarks.")
 
     def _cached_score(self, job: Job) -> Score | None:
         if file := self._cache_file(job):

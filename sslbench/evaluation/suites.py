@@ -1,5 +1,7 @@
 """Which benchmarks a ``--suite`` means, with their datasets and settings."""
 
+import copy
+import inspect
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -50,22 +52,44 @@ class Entry:
     name: str
     kind: type[Benchmark]
     overrides: Mapping[str, Any]
+    instance: Benchmark | None = None
 
     def build(self, dataset: Dataset | None = None) -> Benchmark:
         """The benchmark with its defaults, then a named dataset's protocol, then the user's."""
         name = dataset.name if dataset and dataset.is_named else ""
         values = merge(self.kind.dataset_settings.get(name, {}), self.overrides)
-        return self.kind(validate(self.kind.Config, values, f"{self.name}."))
+        config = validate(self.kind.Config, values, f"{self.name}.")
+        if self.instance is None:
+            try:
+                inspect.signature(self.kind).bind(config)
+            except TypeError:
+                raise UsageError(
+                    f"{self.kind.__name__}() takes more than its settings. Hand in an instance."
+                ) from None
+            return self.kind(config)
+        has_own_init = self.kind.__init__ is not Benchmark.__init__
+        if has_own_init and config != getattr(self.instance, "config", config):
+            raise UsageError(
+                f"This {self.kind.__name__} was made with other settings than it needs here "
+                f"({config}). Make it with these, or hand in its class."
+            )
+        benchmark = copy.copy(self.instance)
+        benchmark.config = config
+        return benchmark
 
 
 def resolve_suite(suite: Choice | Iterable[Choice], overrides: Mapping[str, Any]) -> list[Entry]:
     """The benchmarks that ``suite`` names, once each, with every setting checked."""
     entries: dict[str, Entry] = {}
     for choice in _choices(suite):
-        own = choice.config.model_dump(exclude_unset=True) if isinstance(choice, Benchmark) else {}
+        instance = choice if isinstance(choice, Benchmark) else None
+        config = getattr(instance, "config", None)
+        own = config.model_dump(exclude_unset=True) if isinstance(config, Settings) else {}
         kind = plugins.load(
             "benchmark", type(choice) if isinstance(choice, Benchmark) else choice, Benchmark
         )
+        if instance and vars(instance).keys() == {"config"} and kind.__init__ is Benchmark.__init__:
+            instance = None  # Its settings say all of it.
         if issubclass(kind, ImageBenchmark):
             code_hash(kind, with_sslbench=True)  # Now, while the files are as they were imported.
         name = plugins.canonical_name("benchmark", choice if isinstance(choice, str) else kind)
@@ -74,7 +98,7 @@ def resolve_suite(suite: Choice | Iterable[Choice], overrides: Mapping[str, Any]
             if name in {*plugins.registered("benchmark"), *_OTHER_GROUPS, *entries}:
                 raise UsageError(f"The name '{name}' is taken. Rename the class {kind.__name__}.")
         given = overrides.get(name)
-        entry = Entry(name, kind, merge(own, given if isinstance(given, Mapping) else {}))
+        entry = Entry(name, kind, merge(own, given if isinstance(given, Mapping) else {}), instance)
         if entries.setdefault(name, entry) != entry:
             raise UsageError(f"{name} is given twice with other settings. Evaluate once for each.")
     _check_groups(overrides, entries)

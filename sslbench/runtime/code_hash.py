@@ -6,40 +6,59 @@ import hashlib
 import inspect
 import sys
 import sysconfig
-from collections.abc import Iterator
+from argparse import Namespace
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import cache
+from enum import Enum
+from functools import cache, partial
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec, resolve_name
-from pathlib import Path
-from types import CellType, CodeType, FunctionType, ModuleType
+from pathlib import Path, PurePath
+from types import (
+    BuiltinFunctionType,
+    CellType,
+    CodeType,
+    FunctionType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
+
+import numpy as np
+from pydantic import BaseModel
+from torch import Tensor, nn
 
 _PACKAGE = __name__.partition(".")[0]
 _INSTALLED = {"site-packages", "dist-packages"}
 _FRAMEWORKS = ("torch.", "torchvision.", "timm.", "transformers.")
-# A class keeps its first hash, since editing its file does not change the code that runs.
-_known: dict[tuple[type, bool], list[str]] = {}
 
 
-def code_hash(*kinds: type, with_sslbench: bool) -> str | None:
+def code_hash(*objects: Any, with_sslbench: bool) -> str | None:
     """Covers each class's module and all that it imports, however indirectly, but for libraries.
 
-    Of a script, a notebook or a function, it covers the class and what the class refers to.
+    Of a script, a notebook or a function, it covers the class and the present value of what that
+    refers to. Of an instance, it also covers the attributes.
 
     Args:
         with_sslbench: also cover sslbench's own modules. Without, a built-in class has no hash.
     """
-    for kind in kinds:
-        if (kind, with_sslbench) not in _known:
-            _known[kind, with_sslbench] = _texts(kind, with_sslbench)
-    texts = sorted({text for kind in kinds for text in _known[kind, with_sslbench]})
-    return hashlib.sha256("\0".join(texts).encode()).hexdigest() if texts else None
+    texts = set()
+    for given in objects:
+        kind = given if isinstance(given, type) else type(given)
+        roots: list[str] = []
+        parts = [base for base in kind.__mro__ if not is_imported(base)]
+        texts |= {_describe(part, roots, {}) for part in parts}
+        if given is not kind:
+            texts.add(_describe(vars(given), roots, {}))
+        roots += [base.__module__ for base in kind.__mro__ if base not in parts]
+        texts |= _module_texts(kind, frozenset(roots), with_sslbench)
+    return hashlib.sha256("\0".join(sorted(texts)).encode()).hexdigest() if texts else None
 
 
-def _texts(kind: type, with_sslbench: bool) -> list[str]:
-    roots: list[str] = []
-    texts = [text for base in kind.__mro__ if (text := _describe(base, roots, set()))]
+@cache  # Editing a class's file does not change the code that runs.
+def _module_texts(kind: type, used: frozenset[str], with_sslbench: bool) -> set[str]:
+    roots, texts = list(used), set()
     packages, seen = {_PACKAGE}, set()
     if not kind.__module__.startswith(_FRAMEWORKS):
         packages.add(kind.__module__.partition(".")[0])
@@ -50,39 +69,64 @@ def _texts(kind: type, with_sslbench: bool) -> list[str]:
         seen.add(name)
         if (spec := _own_module(name, packages)) and str(spec.origin).endswith(".py"):
             text, imports = _read(Path(str(spec.origin)).read_bytes(), spec.parent)
-            texts.append(text)
+            texts.add(text)
             roots += imports
     return texts
 
 
-def _describe(value: Any, modules: list[str], seen: set[int]) -> str:
-    """Code that no module's file stands for, as text. Modules that it uses go in ``modules``."""
+def is_imported(value: type | FunctionType) -> bool:
+    """Whether a module's file stands for it."""
+    has_file = getattr(sys.modules.get(value.__module__), "__spec__", None) is not None
+    return has_file and value.__module__ != "__main__" and "<locals>" not in value.__qualname__
+
+
+def _describe(value: Any, modules: list[str], seen: dict[int, tuple[int, Any]]) -> str:
+    """Code and values that no file stands for, as text. Modules that they use go in ``modules``."""
     value = value.fget if isinstance(value, property) else value
-    value = value.__func__ if isinstance(value, staticmethod | classmethod) else value
+    value = value.__func__ if isinstance(value, staticmethod | classmethod | MethodType) else value
     value = inspect.unwrap(value) if isinstance(value, FunctionType) else value
+    if isinstance(value, int | float | str | bytes | range | np.generic | PurePath | Enum | None):
+        return repr(value)
     if isinstance(value, ModuleType):
         modules.append(value.__name__)
-    if isinstance(value, type | FunctionType) and id(value) not in seen:
-        seen.add(id(value))
-        is_imported = getattr(sys.modules.get(value.__module__), "__spec__", None)
-        if is_imported and value.__module__ != "__main__" and "<locals>" not in value.__qualname__:
-            modules.append(value.__module__)
-            return ""
-        if isinstance(value, type):
-            parts = [v for k, v in vars(value).items() if k[:2] != "__" or type(v) is FunctionType]
-        else:
-            used = [*(value.__closure__ or ()), *_globals_of(value.__code__, value.__globals__)]
-            parts = [value.__code__, value.__defaults__, *used]
-        return repr([value.__name__, *(_describe(part, modules, seen) for part in parts)])
+        return value.__name__
+    if isinstance(value, type | FunctionType) and is_imported(value):
+        modules.append(value.__module__)
+        return value.__qualname__
+    if isinstance(value, Tensor | np.ndarray):
+        numbers = value.detach().cpu().double().numpy() if isinstance(value, Tensor) else value
+        return hashlib.sha256(numbers.tobytes()).hexdigest()
+    if id(value) in seen:
+        return f"#{seen[id(value)][0]}"
+    seen[id(value)] = len(seen), value  # Kept alive, so that no other takes its id.
+    inner = [_describe(part, modules, seen) for part in _parts(value)]
+    return repr(sorted(inner) if isinstance(value, set | frozenset) else inner)
+
+
+def _parts(value: Any) -> Iterable[Any]:
+    if isinstance(value, type):
+        own = [(k, v) for k, v in vars(value).items() if k[:2] != "__" or type(v) is FunctionType]
+        return [value.__name__, *own, *value.__bases__]
+    if isinstance(value, FunctionType):
+        used = [*(value.__closure__ or ()), *_globals_of(value.__code__, value.__globals__)]
+        return [value.__code__, value.__defaults__, value.__kwdefaults__, *used]
     if isinstance(value, CodeType):
-        steps = (step for step in dis.get_instructions(value) if step.opname != "NOP")
-        return repr([(step.opname, _describe(step.argval, modules, seen)) for step in steps])
+        return [(s.opname, s.argval) for s in dis.get_instructions(value) if s.opname != "NOP"]
     if isinstance(value, CellType):
         with suppress(ValueError):  # The variable may have no value yet.
-            return _describe(value.cell_contents, modules, seen)
-    if isinstance(value, tuple):
-        return repr([_describe(part, modules, seen) for part in value])
-    return repr(value) if isinstance(value, int | float | str | None) else ""
+            return [value.cell_contents]
+    if isinstance(value, partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, Mapping):
+        return value.items()
+    if isinstance(value, tuple | list | set | frozenset):
+        return value
+    if isinstance(value, BuiltinFunctionType):
+        return [value.__name__]
+    # A library's object, such as a logger, may hold what differs between two runs of one script.
+    is_own = not is_imported(type(value)) or _own_module(type(value).__module__, set())
+    has_settings = is_own or isinstance(value, SimpleNamespace | Namespace | BaseModel | nn.Module)
+    return [type(value), getattr(value, "__dict__", None) if has_settings else None]
 
 
 def _globals_of(code: CodeType, scope: dict[str, Any]) -> Iterator[Any]:

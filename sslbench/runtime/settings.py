@@ -29,10 +29,13 @@ class Settings(BaseModel):
     @classmethod
     def _read_as_typed(cls, value: Any, info: ValidationInfo) -> Any:
         """Take ``10,20`` and ``20`` for a list, and never ``yes`` for the number 1."""
-        kinds = _kinds(cls.model_fields[info.field_name or ""].annotation)
+        name = info.field_name or ""
+        kinds = _kinds(cls.model_fields[name].annotation)
         is_group = all(isinstance(k, type) and issubclass(k, dict | Settings) for k in kinds)
         if value is None and is_group:  # Its lines were commented out.
             return {}
+        if value is None and kinds == {tuple} and cls.model_fields[name].default == ():
+            return ()
         if isinstance(value, bool) and kinds & {int, float} and bool not in kinds:
             raise ValueError("expected a number")
         if tuple in kinds and kinds <= {tuple, type(None)} and isinstance(value, str | int | float):
@@ -115,8 +118,13 @@ def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
             *groups, leaf = key.split(".")
             node = merged
             for group in groups:
-                if not isinstance(node.get(group), dict):
+                if node.get(group) is None:
                     node[group] = {}
+                elif not isinstance(node[group], dict):
+                    raise UsageError(
+                        f"'{group}' is given the value {node[group]!r}, and also settings below "
+                        f"it ('{key}'). Keep one: a section takes only lines of 'key: value'."
+                    )
                 node = node[group]
             # A section with nothing below it leaves the earlier layers' settings as they are.
             if value is not None or not isinstance(node.get(leaf), dict):
@@ -191,9 +199,12 @@ class _Loader(yaml.SafeLoader):
 
     def construct_int(self, node: yaml.ScalarNode) -> int | str:
         """YAML 1.1 reads a leading zero as octal, and ``1:30`` in base 60."""
-        if re.fullmatch(r"[-+]?0\d+", node.value):
-            return int(node.value)
+        if re.fullmatch(r"[-+]?0[\d_]+", node.value):
+            return int(node.value.replace("_", ""))
         return node.value if ":" in node.value else self.construct_yaml_int(node)
+
+    def construct_float(self, node: yaml.ScalarNode) -> float | str:
+        return node.value if ":" in node.value else self.construct_yaml_float(node)
 
     @staticmethod
     def _fault(problem: str, mark: Any) -> yaml.MarkedYAMLError:
@@ -201,6 +212,7 @@ class _Loader(yaml.SafeLoader):
 
 
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_int)
+_Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_float)
 _Loader.add_implicit_resolver("tag:yaml.org,2002:int", re.compile(r"^[-+]?0\d+$"), list("-+0"))
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")

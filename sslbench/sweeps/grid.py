@@ -7,8 +7,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import product
 from operator import itemgetter
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any, Self
+
+import numpy as np
 
 from sslbench.runtime.errors import UsageError
 from sslbench.runtime.settings import Settings, flatten, merge, read_yaml, validate
@@ -37,11 +39,24 @@ class SweepFile(Settings):
 
 
 def read_sweep(path: Path, content: Mapping[str, Any] | None = None) -> SweepFile:
-    values = read_yaml(path) if content is None else content
+    values = read_yaml(path) if content is None else as_in_a_file(content)
     try:
         return validate(SweepFile, values)
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
+
+
+def as_in_a_file(value: Any) -> Any:
+    """Each run is told its settings as text, so only plain values will do."""
+    if isinstance(value, Mapping):
+        return {str(key): as_in_a_file(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple | range):
+        return list(map(as_in_a_file, value))
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if not isinstance(value, str | int | float | PurePath | None):
+        raise UsageError(f"A sweep cannot pass {value!r:.80} to its runs. Give a name or a path.")
+    return str(value) if isinstance(value, PurePath) else value
 
 
 def expand(sweep: SweepFile, overrides: dict[str, Any]) -> dict[str, dict[str, Any]]:

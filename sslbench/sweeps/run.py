@@ -13,7 +13,7 @@ from sslbench.runtime.files import make_folder, write_text
 from sslbench.runtime.log import logger, printable
 from sslbench.runtime.settings import Overrides, merge, parse_overrides
 from sslbench.runtime.signals import StopRequest
-from sslbench.sweeps.grid import expand, read_sweep
+from sslbench.sweeps.grid import as_in_a_file, expand, read_sweep
 from sslbench.sweeps.launch import Slot, divide_machine, launch, raise_if_stopped
 from sslbench.sweeps.plan import Job, Planner
 
@@ -56,7 +56,7 @@ def sweep(
     path = Path("sweep") if isinstance(file, Mapping) else Path(file).expanduser()
     content = read_sweep(path, file if isinstance(file, Mapping) else None)
     evaluation = content.evaluate
-    overrides = parse_overrides(set)
+    overrides = as_in_a_file(parse_overrides(set))
     if data:
         overrides["data"] = str(data)
         evaluation = evaluation.model_copy(update={"data": (str(data),)})

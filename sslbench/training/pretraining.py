@@ -158,7 +158,7 @@ class Pretraining(Loop):
 
     def save_after(self, error: UsageError) -> None:
         if error.image is not None:
-            self._run.data.mark_unreadable(error.image)
+            self._run.data.is_damaged = True
             self.save(is_urgent=True)
             logger.warning(
                 f"Saved step {self.step:,} in {self._run.folder.path}. Once the image is mended, "
@@ -171,6 +171,7 @@ class Pretraining(Loop):
         state |= run.data.state_dict() | {"group": run.group, "code": run.recorded_code}
         state |= {"step": self.step, "history": self._history, "tally": vars(self._totals)}
         state |= {"pending": self.pending, "device": device_name(self.trainer.device)}
+        state |= {"layers": run.layers}
         if distributed.rank() == 0:
             write_checkpoint(run.folder.checkpoint, state)
             self.write_metrics()

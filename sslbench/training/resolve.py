@@ -14,7 +14,7 @@ from torch import nn
 
 from sslbench.data.dataset import Dataset
 from sslbench.data.sources import Data, default_training_data, open_dataset
-from sslbench.encoders.encoder import digest_module
+from sslbench.encoders.encoder import digest_module, list_layers, refuse_other_layers
 from sslbench.nn import Crops
 from sslbench.runtime import plugins
 from sslbench.runtime.code_hash import code_hash
@@ -41,6 +41,7 @@ class Run:
         code: a hash of the code of the method and the backbone, unless they are built in.
         saved: the checkpoint to go on from.
         worked_out: the settings that, unless they are given, follow from the machine or the others.
+        layers: those of the backbone, if it is the user's module.
     """
 
     method: type[Method]
@@ -52,6 +53,7 @@ class Run:
     folder: RunFolder
     saved: dict[str, Any] | None
     worked_out: Sequence[str]
+    layers: dict[str, str]
 
     @property
     def crops(self) -> Sequence[Crops]:
@@ -140,13 +142,16 @@ def resolve(
     changed = _changes_to_recipe(config, defaults)
     config = config.model_copy(update={"accumulation": plan.accumulation})
     kinds: list[type] = [method]
-    start = data.id
+    start, layers = data.id, {}
     if objects.backbone is not None:
+        refuse_other_layers(saved.get("layers", {}) if saved else {}, objects.backbone)
+        layers = list_layers(objects.backbone)
         kinds += {type(layer) for layer in objects.backbone.modules()}
         start += digest_module(objects.backbone)
     group = saved["group"] if saved else _group(config, changed, start, processes)
     code = code_hash(*kinds, with_sslbench=False)
-    return Run(method, config, plan, data, group, code, folder, saved, [*_WORKED_OUT, *worked_out])
+    worked_out += _WORKED_OUT
+    return Run(method, config, plan, data, group, code, folder, saved, worked_out, layers)
 
 
 def _method_reference(asked: dict[str, Any], before: dict[str, Any]) -> str:
@@ -203,7 +208,8 @@ def _training_set(
     raise UsageError(
         f"Cannot resume {folder.path}: the data in {dataset.location or dataset.name} is not what "
         f"it was trained on ({saved['setup']['images']:,} images from {saved['config']['data']}). "
-        f"Restore that, with --skip-corrupt if it had that, or {_starting_anew(folder)}."
+        "Restore that, add --skip-corrupt if it had that or if a few files are damaged, or "
+        f"{_starting_anew(folder)}."
     )
 
 

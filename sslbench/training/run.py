@@ -26,6 +26,7 @@ from sslbench.training.resolve import Objects, Run, resolve
 from sslbench.training.trainer import Trainer, build_method
 
 
+@torch.random.fork_rng(devices=[])  # Each step seeds the generator that the caller also uses.
 def train(
     method: str | type[Method] | None = None,
     *,

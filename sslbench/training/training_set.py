@@ -1,14 +1,19 @@
 """The images that a run trains on, and finding the same ones again when it resumes."""
 
 import hashlib
-from contextlib import suppress
 from typing import Any, Self
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
 
-from sslbench.data.dataset import Dataset, Split
-from sslbench.runtime.errors import UsageError, some_of
+from sslbench.data.dataset import ArrayImages, Dataset, Split
+from sslbench.runtime.errors import UsageError
 from sslbench.runtime.log import logger
+
+# How many images may be mended or lost before it is another dataset.
+_FEW_IMAGES = 5
+_FEW_SHARE = 0.01
 
 
 class TrainingSet:
@@ -20,6 +25,7 @@ class TrainingSet:
         split: the rows, with labels only for a method that needs them.
         monitored: what each epoch's figures are measured on.
         id: tells whether two runs have the same images.
+        is_damaged: the run has met an unreadable image, so a few may differ when it resumes.
     """
 
     def __init__(self, dataset: Dataset, listed: Split, needs_labels: bool) -> None:
@@ -31,18 +37,19 @@ class TrainingSet:
         self.dataset = dataset
         self._listed = listed
         self._needs_labels = needs_labels
-        self._rows = np.arange(len(listed))
-        """For each of the run's rows, that of the listed images; -1 for one that is gone."""
-        self._unreadable: dict[str, int] = {}
-        """The run's rows, by name, of the images that stopped it. Their files may since differ."""
-        self._others_id = self.id = ""
+        self.id, self.is_damaged = listed.sampled_digest, False
+        if needs_labels:
+            labels = np.asarray(listed.labels, "<i8").tobytes()
+            self.id = hashlib.sha256(self.id.encode() + labels).hexdigest()
+        self._roster: dict[str, torch.Tensor] = {}
+        """Short hashes of the first images: of each one's name, and of some contents."""
         self._use(listed)
 
     @classmethod
     def of(cls, dataset: Dataset, needs_labels: bool) -> Self:
         listed = dataset.splits["train"] if needs_labels else dataset.pretraining
         data = cls(dataset, listed, needs_labels)
-        data._others_id = data.id = data._digest(listed)
+        data._roster = data._make_roster()
         return data
 
     @classmethod
@@ -52,60 +59,67 @@ class TrainingSet:
         """The images of a saved run, if the dataset has them."""
         for listed in dict.fromkeys([dataset.splits["train"], dataset.pretraining]):
             data = cls(dataset, listed, needs_labels)
-            data.id, data._unreadable = saved["data_id"], saved.get("unreadable", {})
-            data._others_id = saved.get("others_id", data.id)
-            others, present = data._apart()
-            if data._digest(others) == data._others_id:
-                data._restore_rows(present, skip_corrupt)
-                return data
+            data.is_damaged = saved.get("is_damaged", False)
+            if data.id == saved["data_id"]:
+                data._roster, rows = data._make_roster(), np.arange(len(listed))
+            else:
+                data.id, data._roster = saved["data_id"], saved.get("roster", {})
+                data.is_damaged |= skip_corrupt and dataset.skipped_images > 0
+                if not (data.is_damaged and data._roster and len(rows := data._find_rows())):
+                    continue
+            if skip_corrupt and (readable := getattr(listed.images, "readable", None)):
+                rows = np.where(np.isin(rows, readable()), rows, -1)
+            data._stand_in(rows)
+            return data
         return None
 
-    def mark_unreadable(self, name: str) -> None:
-        """Let this image be mended, removed or skipped when the run resumes."""
-        before = self._unreadable
-        self._unreadable = before | {name: -1}
-        with suppress(UsageError, KeyError):  # If more is amiss, only the data as it was will do.
-            others, present = self._apart()
-            self._others_id = self._digest(others)
-            before = before | {name: int((self._rows == present[name]).argmax())}
-        self._unreadable = before
-
     def state_dict(self) -> dict[str, Any]:
-        return {"data_id": self.id, "unreadable": self._unreadable, "others_id": self._others_id}
+        return {"data_id": self.id, "roster": self._roster, "is_damaged": self.is_damaged}
 
     def _use(self, split: Split) -> None:
         train = self.dataset.splits["train"]
         self.monitored = split if self._listed is train else train
         self.split = split if self._needs_labels else Split(split.images)
 
-    def _digest(self, split: Split) -> str:
-        if not self._needs_labels:
-            return split.sampled_digest
-        labels = np.asarray(split.labels, "<i8").tobytes()
-        return hashlib.sha256(split.sampled_digest.encode() + labels).hexdigest()
+    def _make_roster(self) -> dict[str, torch.Tensor]:
+        if isinstance(self._listed.images, ArrayImages):
+            return {}
+        sample = self._listed.sampled_rows
+        roster = {"names": self._names(), "sample": sample, "contents": self._contents(sample)}
+        return {key: torch.tensor(values) for key, values in roster.items()}
 
-    def _apart(self) -> tuple[Split, dict[str, int]]:
-        """The listed images that never stopped the run, and the listed rows of those that did."""
-        if not self._unreadable:
-            return self._listed, {}
-        names = enumerate(map(self._listed.images.name, range(len(self._listed))))
-        present = {name: row for row, name in names if name in self._unreadable}
-        others = np.delete(np.arange(len(self._listed)), list(present.values()))
-        return self._listed.select(others), present
-
-    def _restore_rows(self, present: dict[str, int], skip_corrupt: bool) -> None:
-        rows = np.delete(self._rows, list(present.values()))
-        for name, row in sorted(self._unreadable.items(), key=lambda item: item[1]):
-            rows = np.insert(rows, row, present.get(name, -1))
-        self._rows, is_usable = rows, rows >= 0
-        if skip_corrupt and (readable := getattr(self._listed.images, "readable", None)):
-            is_usable &= np.isin(rows, readable())
-        if is_usable.all():
-            return
-        usable = np.flatnonzero(is_usable)
-        self._use(
-            self._listed.select(rows[usable[usable.searchsorted(range(len(rows)), "right") - 1]])
+    def _names(self) -> NDArray[np.int64]:
+        images = self._listed.images
+        labels = self._listed.labels if self._needs_labels else None
+        names = (
+            f"{images.name(row)} {'' if labels is None else labels[row]}".encode(errors="replace")
+            for row in range(len(images))
         )
-        gone = [name for name in self._unreadable if name not in present]
-        lost = [self._listed.images.name(row) for row in rows[~is_usable & (rows >= 0)]]
-        logger.warning(f"For the rest of the run, others stand in for {some_of(gone + lost)}.")
+        return np.frombuffer(b"".join(hashlib.blake2s(name).digest()[:8] for name in names), "<i8")
+
+    def _contents(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
+        return self._listed.images.select(rows).hashes()[:, :8].copy().view("<i8")[:, 0]
+
+    def _find_rows(self) -> NDArray[np.int64]:
+        """The listed row of each image of the roster, or -1. Empty if more than a few differ."""
+        listed = {name: row for row, name in enumerate(self._names().tolist())}
+        rows = np.array([listed.get(name, -1) for name in self._roster["names"].tolist()])
+        sample, contents = rows[self._roster["sample"].numpy()], self._roster["contents"].numpy()
+        changed = (self._contents(sample[sample >= 0]) != contents[sample >= 0]).sum()
+        lost, new = (rows < 0).sum(), len(listed) - (rows >= 0).sum()
+        share = lost / len(rows) + changed / len(sample)
+        if new > lost or share >= 0.5 or (lost + changed > _FEW_IMAGES and share > _FEW_SHARE):
+            return rows[:0]
+        if changed:
+            logger.warning(f"{changed} of the run's images have changed since it began.")
+        return rows
+
+    def _stand_in(self, rows: NDArray[np.int64]) -> None:
+        """Use these listed rows, with the one before in place of each -1."""
+        if np.array_equal(rows, np.arange(len(self._listed))):
+            return
+        usable = np.flatnonzero(rows >= 0)
+        before = usable[usable.searchsorted(np.arange(len(rows)), "right") - 1]
+        self._use(self._listed.select(rows[before]))
+        if lost := len(rows) - len(usable):
+            logger.warning(f"Others stand in for {lost} unreadable or missing image(s) of the run.")

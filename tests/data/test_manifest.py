@@ -58,6 +58,7 @@ def test_a_csv_as_spreadsheets_save_it(read, listing, content):
         ("cp1252", "maçã", "pão"),
         ("cp1252", "blåbær", "øl"),
         ("cp1252", "10°", "5°"),
+        ("cp1252", "Süß…", "jäääär"),
     ],
 )
 def test_a_code_page_of_windows_is_read_and_named(read, paint, capsys, encoding, one, other):

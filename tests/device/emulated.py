@@ -19,7 +19,7 @@ module = SimpleNamespace(
     is_available=lambda: True,
     is_initialized=lambda: True,
     _is_in_bad_fork=lambda: False,
-    device_count=lambda: 1,
+    device_count=lambda: 2,
     current_device=lambda: 0,
     get_amp_supported_dtype=lambda: [torch.bfloat16, torch.float16],
     synchronize=lambda device=None: _wait("synchronize"),
@@ -48,9 +48,9 @@ _pinned = torch.utils.weak.WeakIdKeyDictionary()
 
 
 def _wait(what):
-    ours = [frame for frame in traceback.extract_stack() if "site-packages" not in frame.filename]
-    place = next(frame for frame in reversed(ours) if frame.filename != __file__)
-    waits.append(f"{what} at {place.filename}:{place.lineno}")
+    frames = [f for f in traceback.extract_stack() if "site-packages" not in f.filename]
+    places = [f"{f.filename}:{f.lineno}" for f in frames if f.filename != __file__]
+    waits.append(f"{what} at {places[-1] if places else 'the backward pass'}")
 
 
 def _alias(tensor, device):
@@ -142,6 +142,14 @@ def _pin(tensor):
     return pinned
 
 
+def _clone_storage(storage):
+    """torch would ask the device's allocator, and there is none."""
+    data = torch.empty(0, dtype=torch.uint8, device=storage.device)
+    layout = storage, 0, (storage.nbytes(),), (1,)
+    data = _on_metadata(aten.set_.source_Storage_storage_offset, data, *layout)
+    return data.clone().untyped_storage()
+
+
 def _autocast(op, *args, **kwargs):
     def lower(tensor):
         is_cast = tensor.is_floating_point() and tensor.dtype != torch.float64
@@ -162,7 +170,7 @@ def _bound(function, op):
     return lambda *args, **kwargs: function(op, *args, **kwargs)
 
 
-torch.Tensor.pin_memory = _pin
+torch.Tensor.pin_memory, torch.UntypedStorage.clone = _pin, _clone_storage
 _library, _fallback = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
 _fallback.fallback(_run, "PrivateUse1")
 _fallback.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")

@@ -40,7 +40,7 @@ def scenario():
 
 @pytest.fixture
 def on_device(scenario):
-    """`on_device("train", method="carp")` gives its value, and each step's waits and collectives."""
+    """A function that runs a verb, and gives its value and each step's waits and collectives."""
 
     def call(verb, free_bytes=2**36, **arguments):
         environment = {key: os.environ[key] for key in ("SSLBENCH_CACHE", "SSLBENCH_DATA")}
@@ -153,7 +153,8 @@ def test_every_benchmark_scores_as_on_the_cpu(on_device, digits, name):
         "fewshot_linear": {"epochs": 2, "shots": 4, "runs": 1},
         "semisup": {"epochs": 2, "percents": 50},
         "deepdpm": {"fits": 1, "max_clusters": 2},
-        "logistic": {"strengths": 3},
+        "logistic": {"costs": [0.1, 10], "iterations": 20},
+        "svm": {"shots": 2, "runs": 1},
     }
     arguments = {"weights": "random:resnet-narrow", "suite": name, "data": digits / "digits.npz"}
     arguments["set"] = {name: settings[name]} if name in settings else None
@@ -165,10 +166,10 @@ def test_every_benchmark_scores_as_on_the_cpu(on_device, digits, name):
         assert found.metrics[key].value == pytest.approx(metric.value, abs=0.05), key
 
 
-@pytest.mark.parametrize("k", [3, "auto", "prototypes"])
-def test_cluster_finds_the_cpus_clusters(on_device, digits, k):
+@pytest.mark.parametrize("way", [{"k": 3}, {"k": "auto"}, {"prototypes": True}], ids=str)
+def test_cluster_finds_the_cpus_clusters(on_device, digits, way):
     trained = sslbench.train(**training("swav", digits / "digits.npz", device="cpu"))
-    arguments = {"weights": trained, "data": digits / "digits.npz", "k": k}
+    arguments = {"weights": trained, "data": digits / "digits.npz"} | way
     on_device("cluster", **arguments, out="device")
     sslbench.cluster(**arguments, out="cpu", device="cpu")
     found, expected = (

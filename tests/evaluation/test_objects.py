@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import sslbench
-from sslbench import Benchmark, Outcome, Request, UsageError
+from sslbench import Benchmark, ImageBenchmark, Outcome, Request, UsageError
 from sslbench.benchmarks.knn import KNN
 from sslbench.schema import read_result
 
@@ -54,6 +54,40 @@ def test_a_suite_takes_classes_and_instances_beside_names(blobs):
     assert doubled["distance"].metrics["length"].value == pytest.approx(2 * length)
     with pytest.raises(UsageError, match=r"Derive it from sslbench\.Benchmark"):
         sslbench.evaluate(features=arrays, suite=[dict])
+
+
+def test_an_instance_keeps_its_own_state(blobs):
+    class Constant(Benchmark):
+        def __init__(self, value, unit):
+            self.value, self.unit = value, unit
+
+        def score(self, arrays, context):
+            return Outcome({"it": context.resampler.mean(np.full(5, self.value), unit=self.unit)})
+
+    arrays = blobs(60, 30, 3)
+    found = scores(features=arrays, suite=[Constant(7.0, "px"), Distance()])
+    assert found["constant"].metrics["it"].value == 7
+    with pytest.raises(UsageError, match="Hand in an instance"):
+        scores(features=arrays, suite=Constant)
+
+
+def test_a_benchmark_defined_in_place_is_scored_anew_each_time():
+    calls = iter([1.0, 2.0])
+
+    class Counts(ImageBenchmark):
+        def run(self, encoder, dataset, context, folder):
+            return Outcome({"it": context.resampler.mean(np.full(5, next(calls)), unit="px")})
+
+    found = [scores("pixels", data="digits", suite=Counts)["counts"] for _ in range(2)]
+    assert [score.metrics["it"].value for score in found] == [1, 2]
+
+
+def test_a_module_in_another_precision_is_told_what_to_do():
+    module = nn.Sequential(nn.Conv2d(3, 4, 3), nn.AdaptiveAvgPool2d(1)).double()
+    with pytest.raises(UsageError, match=r"float64\. Hand in module\.float\(\)"):
+        scores(
+            module, data=TensorDataset(torch.rand(20, 3, 8, 8), torch.arange(20) % 2), suite="knn"
+        )
 
 
 def test_where_lower_is_better_the_lowest_leads(blobs):

@@ -73,7 +73,7 @@ def test_a_checkpoint_of_a_module_loads_into_a_copy_of_one(train):
     state, module = train("swav", backbone=Tiny()), Tiny()
     with pytest.raises(UsageError, match="Hand one in again, as backbone="):
         sslbench.load_encoder("run")
-    with pytest.raises(UsageError, match=r"convolution.weight has the shape \(8, 3, 4, 4\)"):
+    with pytest.raises(UsageError, match=r"convolution.out_channels was 8, and is 4"):
         sslbench.load_encoder("run", backbone=Tiny(width=4))
     weight = sslbench.load_encoder("run", backbone=module).network.convolution.weight
     assert weight.equal(state["model"]["student.backbone.convolution.weight"])
@@ -81,6 +81,28 @@ def test_a_checkpoint_of_a_module_loads_into_a_copy_of_one(train):
     found = sslbench.cluster("run", data=pairs(), backbone=module, prototypes=True)
     assert len(found.assignments) == 45
     assert "backbone=" in sslbench.inspect("run")["Branch student (default)"]["refused"]
+
+
+def test_weights_never_go_into_another_network_that_they_happen_to_fit(train):
+    def network(activation=nn.ReLU, stride=4):
+        layers = nn.Conv2d(3, 4, 4, stride), activation(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+        return nn.Sequential(*layers)
+
+    train("simclr", backbone=network(), max_steps=1)
+    for other, message in [
+        (network(activation=nn.Sigmoid), "backbone.1 was ReLU, and is Sigmoid"),
+        (network(stride=2), r"backbone.0.stride was \(4, 4\), and is \(2, 2\)"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            sslbench.load_encoder("run", backbone=other)
+        with pytest.raises(UsageError, match=message):
+            train("simclr", backbone=other, resume=True)
+
+
+def test_training_leaves_the_callers_random_numbers_alone(train):
+    before = torch.get_rng_state()
+    train(max_steps=1)
+    assert torch.get_rng_state().equal(before)
 
 
 def test_seeds_of_one_module_and_one_code_are_a_group(train):
@@ -113,6 +135,7 @@ def test_a_module_initialises_the_backbone(train):
         ({"backbone": nn.Conv2d(3, 4, 1)}, r"must give features \(N, D\)"),
         ({"backbone": nn.LazyConv2d(4, 1)}, "Call it on images first"),
         ({"backbone": Tiny}, "an instance"),
+        ({"backbone": Tiny().half()}, r"module.float\(\)"),
         ({"data": torch.utils.data.DataLoader(pairs())}, "its .dataset"),
         ({"callbacks": [print]}, "sslbench.Callback"),
         ({"callbacks": [Callback]}, "instances"),

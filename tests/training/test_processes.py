@@ -1,6 +1,10 @@
 """Two gloo processes under torchrun, against one."""
 
+import os
 import runpy
+import socket
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -95,3 +99,55 @@ def test_batch_norm_spans_the_processes(ranks, cases):
     expected = runpy.run_path(str(SCRIPT))["normalised"](cases["swav"]["embeddings"][0].clone())
     found = tuple(map(torch.cat, zip(*(rank["batch_norm"] for rank in ranks), strict=True)))
     torch.testing.assert_close(found, expected, **EXACT)
+
+
+def test_a_group_of_processes_has_statistics_of_its_own(ranks, cases):
+    for rank, rows in zip(ranks, cases["swav"]["embeddings"][0].chunk(2), strict=True):
+        expected = runpy.run_path(str(SCRIPT))["normalised"](rows.clone())
+        torch.testing.assert_close(rank["group_of_one"], expected, **EXACT)
+
+
+@pytest.mark.parametrize("way", ["resnets", "compiled"])
+def test_resnets_side_by_side_are_torchvisions_on_the_whole_batch(ranks, way):
+    features, gradients, variances = zip(*(rank[way] for rank in ranks), strict=True)
+    expected = runpy.run_path(str(SCRIPT))["through_resnets"]()
+    found = torch.cat(features), sum(gradients), variances[1]
+    torch.testing.assert_close(found, expected, **EXACT)
+
+
+def test_one_process_lists_the_data_and_scores_the_probe(ranks):
+    assert [rank["calls"] for rank in ranks] == [(1, 4), (0, 0)]  # Two epochs of two networks.
+
+
+FREEZES = """
+import os, signal, sys
+from sslbench.runtime import distributed
+distributed.start("cpu")
+distributed.barrier()
+if distributed.rank():
+    os.kill(os.getpid(), signal.SIGSTOP)
+distributed.barrier()
+"""
+
+
+def test_a_frozen_process_ends_the_others():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launch = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2"}
+    environment = os.environ | launch | {"SSLBENCH_TIMEOUT": "30"}
+    first, second = (
+        subprocess.Popen(
+            [sys.executable, "-c", FREEZES],
+            env=environment | {"RANK": rank},
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        for rank in "01"
+    )
+    try:
+        assert "silent for 6 s" in first.communicate(timeout=120)[1]
+        assert first.returncode == 1
+    finally:
+        for process in (first, second):
+            process.kill()
+            process.communicate()

@@ -14,7 +14,9 @@ import torch
 
 import sslbench
 from sslbench import RunError, UsageError
+from sslbench.data.sources import open_dataset
 from sslbench.data.views import loader
+from sslbench.runtime import signals
 from sslbench.training.trainer import Trainer
 
 CHECKPOINT = Path("run/checkpoint.pth")
@@ -103,6 +105,24 @@ def test_a_signal_saves_the_step_in_progress(cli, words, monkeypatch, number):
     stopped = cli(*words())
     assert (stopped.exit_code, saved_step()) == (128 + number, 6)
     assert "--resume" in stopped.stderr
+
+
+@pytest.mark.parametrize(("batch", "saved"), [(0, (0, 1)), (4, (1, 2)), (8, (3, 0))])
+def test_a_long_step_is_saved_in_its_midst(train, monkeypatch, assert_same_run, batch, saved):
+    accumulate, settings = Trainer.accumulate, {"batch_size": 12, "accumulation": 3}
+
+    def with_a_signal(self, given, is_last):
+        if given.position.batch == batch:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return accumulate(self, given, is_last)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "accumulate", with_a_signal)
+        patch.setattr(signals, "GRACE_SECONDS", 0)
+        with pytest.raises(KeyboardInterrupt, match="--resume"):
+            train("swav", settings)
+    assert (saved_step(), torch.load(CHECKPOINT)["pending"]) == saved
+    assert_same_run(train("swav", settings, resume=True), train("swav", settings, out="unbroken"))
 
 
 def test_a_full_disk_leaves_the_previous_checkpoint_whole(train, arguments):
@@ -218,7 +238,46 @@ def test_or_goes_on_without_it(train, broken, remedy, capsys):
     arguments |= {"resume": True, "skip_corrupt": remedy == "skip"}
     train(**arguments, max_steps=5)
     assert train(**arguments)["step"] == 8
-    assert f"others stand in for {broken.name}" in capsys.readouterr().err
+    assert "Others stand in for 1 unreadable or missing" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("remedy", ["mend", "remove"])
+def test_several_corrupt_images_of_class_folders_are_seen_to_at_once(train, broken, jpegs, remedy):
+    for number in range(34):
+        Path(f"classes/{number % 2}").mkdir(parents=True, exist_ok=True)
+        shutil.copy(jpegs / f"{number}.jpg", f"classes/{number % 2}")
+    listed = open_dataset("./classes").splits["train"].images
+    rows = np.random.default_rng([0, 0]).permutation(len(listed))[[9, 17, 20]]
+    for row in rows:
+        listed.paths[row].write_bytes(broken.read_bytes())
+    arguments = {"set": {"runtime.workers": 0}, "data": "./classes"}
+    with pytest.raises(UsageError, match=listed.paths[rows[0]].name):
+        train(**arguments)
+    for file in listed.paths[rows]:
+        file.unlink() if remedy == "remove" else shutil.copy(jpegs / file.name, file)
+    finished = train(**arguments, resume=True)
+    assert (finished["step"], finished["setup"]["images"]) == (6, len(listed))
+
+
+@pytest.mark.parametrize("kept_bytes", [0, 300])
+def test_an_image_that_breaks_while_the_run_is_stopped_is_skipped(train, broken, jpegs, kept_bytes):
+    shutil.copy(jpegs / broken.name, broken)
+    arguments = {"set": {"runtime.workers": 0}, "data": "./photos"}
+    train(**arguments, max_steps=1)
+    broken.write_bytes(broken.read_bytes()[:kept_bytes])
+    with pytest.raises(UsageError, match="--skip-corrupt"):
+        train(**arguments, resume=True)
+    assert train(**arguments, resume=True, skip_corrupt=True)["step"] == 8
+
+
+def test_a_corrupt_image_does_not_let_other_data_in(train, broken):
+    arguments = {"set": {"runtime.workers": 0}, "data": "./photos"}
+    with pytest.raises(UsageError, match=broken.name):
+        train(**arguments)
+    for number in range(10):
+        shutil.copy(f"photos/{number + 10}.jpg", f"photos/{number}.jpg")
+    with pytest.raises(UsageError, match="not what it was trained on"):
+        train(**arguments, resume=True, skip_corrupt=True)
 
 
 def test_an_image_that_breaks_after_the_start_loses_nothing_either(train, broken, jpegs):

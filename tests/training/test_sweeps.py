@@ -1,16 +1,19 @@
 import json
 import os
 import re
+import shutil
 import signal
 import threading
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import yaml
 from filelock import FileLock
 
+import sslbench
 from sslbench import RunError, UsageError
 from sslbench.runtime.errors import Interrupted
 from sslbench.runtime.signals import StopRequest
@@ -188,6 +191,7 @@ def test_without_runs_random_is_the_first_network_listed(cli, write, launched, i
 def machine(monkeypatch):
     """Eight cores and four GPUs, of which one is hidden."""
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(4, 12)), raising=False)
+    monkeypatch.setattr("joblib.cpu_count", lambda: 8)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,2,3")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
 
@@ -281,3 +285,22 @@ def test_a_killed_sweeps_run_saves_and_ends(write, images, spawn):
     sweep.kill()
     with FileLock(folder / ".lock", timeout=60):  # The run holds it for as long as it lives.
         assert torch.load(folder / "checkpoint.pth")["step"] >= 4
+
+
+def test_a_mapping_may_hold_paths_and_numpys_numbers(images, launched):
+    train = {"data": images, "recipe": "tiny", "epochs": 1, "batch_size": np.int64(16)}
+    content = {"train": train, "cases": {64: {"method": "carp"}}, "grid": {"seed": np.arange(1)}}
+    folder = sslbench.sweep(content | {"evaluate": {"suite": "knn", "weights": None}})
+    assert [path.name for path in folder.iterdir() if path.suffix == ".json"] == ["64-seed0.json"]
+    with pytest.raises(UsageError, match="Give a name or a path"):
+        sslbench.sweep({"train": {"method": Trainer}})
+
+
+def test_a_result_from_a_device_with_other_memory_is_finished(cli, write, launched, monkeypatch):
+    write()
+    with monkeypatch.context() as small:
+        small.setattr("sslbench.training.resolve.images_that_fit", lambda *_: 8)
+        assert cli("sweep", "study.yaml").exit_code == 0
+    assert torch.load("runs/study/run/checkpoint.pth")["config"]["accumulation"] == 2
+    shutil.rmtree("runs")
+    assert (cli("sweep", "study.yaml").exit_code, launched) == (0, ["train", "evaluate"])

@@ -16,6 +16,7 @@ import sslbench
 from sslbench import Method, UsageError
 from sslbench.data.sources import open_dataset
 from sslbench.encoders.inference import ExtractionSettings
+from sslbench.methods.swav import SwAV
 from sslbench.runtime import plugins
 from sslbench.runtime.settings import merge, validate
 from sslbench.scoring import LinearProbe
@@ -308,3 +309,25 @@ def test_half_precision_has_both_names_everywhere(name):
     assert recipe("carp", "tiny", 36, {"precision": name})[1].precision == "bf16"
     assert ExtractionSettings(precision=name).precision == "bf16"
     assert LinearProbe.Config(precision=name).precision == "bf16"
+
+
+@pytest.mark.parametrize(
+    ("processes", "most", "queue"), [(1, 256, 3840), (4, 64, 3840), (8, 512, 0)]
+)
+def test_swavs_queue_makes_up_for_a_batch_that_does_not_fit(processes, most, queue):
+    values = recipe_values(SwAV, "imagenet", 1_281_167, processes * most)
+    assert values["method"]["queue_length"] == queue
+
+
+def test_a_step_that_overflows_in_fp16_changes_no_weight(train):
+    class Overflows(SwAV):
+        def forward(self, batch):
+            return {"loss": super().forward(batch)["loss"] * 1e6 ** (batch.position.batch == 1)}
+
+    settings = {"precision": "fp16", "views.size": 8, "method.temperature": 10}
+    first, second, third = (train(Overflows, settings, max_steps=n, resume=True) for n in (1, 2, 3))
+    name = "student.backbone.conv1.weight"
+    assert second["model"][name].equal(first["model"][name])
+    torch.testing.assert_close(second["optimizer"]["state"], first["optimizer"]["state"])
+    assert second["scaler"]["scale"] == first["scaler"]["scale"] / 2
+    assert not third["model"][name].equal(first["model"][name])

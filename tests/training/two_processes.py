@@ -1,11 +1,13 @@
 """What each process of test_processes.py runs. It saves what it found as RANK.pt."""
 
 from contextlib import nullcontext
+from unittest.mock import patch
 
 import torch
+from torchvision.models.resnet import Bottleneck, ResNet
 
 import sslbench
-from sslbench.algorithms.batch_norm import SyncBatchNorm
+from sslbench.algorithms.batch_norm import SyncBatchNorm, backbone_features
 from sslbench.algorithms.kmeans import distributed_kmeans
 from sslbench.algorithms.sinkhorn import balanced_labels
 from sslbench.methods.carp import carp_loss
@@ -13,6 +15,8 @@ from sslbench.methods.dino import dino_loss, moved_center
 from sslbench.methods.simclr import simclr_loss
 from sslbench.methods.swav import swav_codes, swav_loss
 from sslbench.runtime import distributed
+from sslbench.training import monitor
+from sslbench.training.training_set import TrainingSet
 
 
 def share(tensor):
@@ -47,19 +51,45 @@ def losses(carp, swav, dino):
     found["sela"] = balanced_labels(embeddings[0], prototypes[:3], 0.1, 1e-9, 300)
     keep("simclr", simclr_loss(embeddings.requires_grad_(), 0.1), embeddings)
     found["batch_norm"] = normalised(share(swav["embeddings"])[0])
+    found["group_of_one"] = normalised(share(swav["embeddings"])[0], processes=1)
     return found
 
 
-def normalised(rows):
+def normalised(rows, processes=None):
     """BatchNorm's output, and the gradient that a loss over all processes' outputs sends back."""
-    with SyncBatchNorm() if distributed.world_size() > 1 else nullcontext():
+    with SyncBatchNorm(True, processes) if distributed.world_size() > 1 else nullcontext():
         outputs = torch.nn.BatchNorm1d(rows.shape[1]).double()(rows.requires_grad_())
     return outputs.detach(), torch.autograd.grad(outputs.exp().sum(), rows)[0]
+
+
+def through_resnets(compiles=False):
+    """Features and the stem's gradient, for two sizes of view through a narrow ResNet."""
+    torch.manual_seed(0)
+    network = ResNet(Bottleneck, [1, 1, 1, 1], num_classes=3, width_per_group=2).double()
+    views = [share(torch.randn(1, 8, 3, side, side).double())[0] for side in (40, 20)]
+    with SyncBatchNorm() if distributed.world_size() > 1 else nullcontext() as mode:
+        if compiles:  # A graph break is an error.
+            mode.resnets = torch.compile(mode.resnets, fullgraph=True, backend="aot_eager")
+        features = torch.cat(backbone_features([network] * 2, views), 1)
+    [gradient] = torch.autograd.grad(features.exp().sum(), network.conv1.weight)
+    return features.detach(), gradient, network.layer4[0].bn3.running_var
+
+
+def with_calls(run):
+    """The ranks that list the data and that score the probe, in a run."""
+    with (
+        patch.object(TrainingSet, "of", wraps=TrainingSet.of) as listing,
+        patch.object(monitor, "weighted_vote", wraps=monitor.weighted_vote) as probe,
+    ):
+        sslbench.train(**run | {"out": "counted"})
+    return listing.call_count, probe.call_count
 
 
 if __name__ == "__main__":
     distributed.start("cpu")
     job = torch.load("job.pt", weights_only=False)
-    torch.save(losses(**job["golden"]), f"{distributed.rank()}.pt")
+    found = losses(**job["golden"]) | {"calls": with_calls(job["runs"][0])}
+    found |= {"resnets": through_resnets(), "compiled": through_resnets(compiles=True)}
+    torch.save(found, f"{distributed.rank()}.pt")
     for arguments in job["runs"]:
         sslbench.train(**arguments)

@@ -32,6 +32,7 @@ _UNICODE = ["ascii", "utf_8", "utf_16"]
 # On a few short names the library takes Western text for any of these, so they compete only where
 # whole words are beyond ASCII. Of them, only cp1251 is told reliably enough to be read.
 _OTHER_SCRIPTS = ["cp1251", "cp1253", "cp932", "gbk", "cp949", "cp950"]
+_FOREIGN_WORD = re.compile(rb"(?<![A-Za-z\x80-\xff])[\x80-\xff]{3,}(?![A-Za-z\x80-\xff])")
 
 
 def read_manifest(file: Path, skip_corrupt: bool) -> dict[str, Part]:
@@ -84,7 +85,7 @@ def _existing(folder: str, path: str) -> str | None:
 
 def text_lines(file: Path, content: bytes) -> list[str]:
     """The lines of a table, whatever its line ends, in Unicode or a code page of Windows."""
-    pages = _OTHER_SCRIPTS if re.search(rb"[\x80-\xff]{3}", content) else ["cp1252"]
+    pages = _OTHER_SCRIPTS if _FOREIGN_WORD.search(content) else ["cp1252"]
     matches = from_bytes(content, threshold=math.inf, cp_isolation=_UNICODE + pages)
     best = min(matches, key=lambda match: match.encoding not in _UNICODE, default=None)
     if best is None or not {*best.could_be_from_charset} & {*_UNICODE, pages[0]}:

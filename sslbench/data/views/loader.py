@@ -187,7 +187,7 @@ class ViewLoader:
         is_small = max(group.settings.size for group in groups) <= LARGEST_SMALL_SIDE
         if is_small and isinstance(images, ArrayImages) and _fits_device(images.pixels):
             pixels = torch.tensor(images.pixels).permute(0, 3, 1, 2).contiguous()
-            self._resident, workers = pixels.to(device), 0
+            self._resident, workers = to_device(pixels, device), 0
         elif is_small:
             self._source = _shrink_into_memory(images, groups) or images
         in_memory = isinstance(self._source, list)

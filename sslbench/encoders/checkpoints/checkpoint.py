@@ -22,6 +22,7 @@ from sslbench.encoders.encoder import (
     Encoder,
     EncoderSettings,
     apply_input_settings,
+    refuse_other_layers,
 )
 from sslbench.encoders.resnets import (
     Naming,
@@ -61,6 +62,7 @@ class Checkpoint:
         default: the branch that the authors evaluate, if that is known.
         backbone: the architecture, where it is declared. Otherwise ``namings`` has each prefix's.
         module: the user's own backbone, for a run that was trained with one.
+        layers: what that backbone was when it was trained.
     """
 
     label: str
@@ -73,6 +75,7 @@ class Checkpoint:
     backbone: BackboneSettings | None = None
     namings: dict[str, Naming] = field(default_factory=dict)
     module: nn.Module | None = None
+    layers: dict[str, str] = field(default_factory=dict)
 
     @property
     def needs_module(self) -> bool:
@@ -126,6 +129,7 @@ class Checkpoint:
         if self.needs_module:
             model = Model(name=self.label, arch=backbone.arch.removeprefix(OBJECT))
             encoder = Encoder(build_backbone(backbone, self.module), model)
+            refuse_other_layers(self.layers, encoder.network)
         else:
             encoder = backbone_encoder(backbone)
         apply_input_settings(encoder, self.settings)
@@ -201,7 +205,7 @@ def _read_own_header(checkpoint: Checkpoint, header: dict[str, Any], path: Path)
     if header["version"] > OWN_VERSION:
         raise UsageError(f"{path} was written by a later sslbench. Upgrade to read it.")
     encoder = header["encoder"]
-    checkpoint.format = OWN_FORMAT
+    checkpoint.format, checkpoint.layers = OWN_FORMAT, dict(header.get("layers", {}))
     checkpoint.backbone = validate(BackboneSettings, encoder["backbone"], "backbone.")
     checkpoint.branches = {name: f"model.{prefix}" for name, prefix in encoder["branches"].items()}
     checkpoint.default = next(iter(checkpoint.branches))
