@@ -122,7 +122,9 @@ def _become(tensor, other):
 
 
 def _copy(source, target, non_blocking=False):
-    if source.device != target.device:
+    # A collective's future holds the host's alias of what is the device's memory.
+    memory = getattr(source.untyped_storage(), "owner", source) if source.is_cpu else source
+    if memory.device.type != target.device.type:
         is_queued = non_blocking and source.is_cpu and source.untyped_storage() in _pinned
         if not is_queued and source.numel():
             _wait(f"copy to {target.device.type}")

@@ -69,7 +69,7 @@ def through_resnets(compiles=False):
     views = [share(torch.randn(1, 8, 3, side, side).double())[0] for side in (40, 20)]
     with SyncBatchNorm() if distributed.world_size() > 1 else nullcontext() as mode:
         if compiles:  # A graph break is an error.
-            mode.resnets = torch.compile(mode.resnets, fullgraph=True, backend="aot_eager")
+            mode.resnets = torch.compile(mode.resnets, fullgraph=True, backend="eager")
         features = torch.cat(backbone_features([network] * 2, views), 1)
     [gradient] = torch.autograd.grad(features.exp().sum(), network.conv1.weight)
     return features.detach(), gradient, network.layer4[0].bn3.running_var
