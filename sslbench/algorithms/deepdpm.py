@@ -24,7 +24,7 @@ from sslbench.algorithms.mixture import (
     split,
 )
 from sslbench.algorithms.reduction import Reduction
-from sslbench.algorithms.rows import Rows, as_tensor, most_probable, sample_rows
+from sslbench.algorithms.rows import Rows, as_tensor, join_blocks, most_probable, sample_rows
 from sslbench.runtime.errors import UsageError
 from sslbench.runtime.log import logger, progress
 from sslbench.runtime.settings import Settings
@@ -205,7 +205,7 @@ def _minimise(losses: Iterable[Tensor], network: nn.Module) -> None:
 def _choices(network: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
     """(N,) the network's largest output for each row."""
     blocks = zip(*(rows.split(_BLOCK_ROWS) for rows in inputs), strict=True)
-    return torch.cat([network(*block).argmax(dim=1) for block in blocks])
+    return join_blocks((network(*block).argmax(dim=1) for block in blocks), len(inputs[0]))
 
 
 def _side_means(points: Tensor, subclusters: Tensor, clusters: int) -> Tensor:

@@ -6,18 +6,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import embedding_bag, normalize
 
-from sslbench.algorithms.rows import Engine, as_tensor, faiss_index, pick_engine
+from sslbench.algorithms.products import inner_products
+from sslbench.algorithms.rows import Engine, as_tensor, faiss_index, join_blocks, pick_engine
 from sslbench.runtime.distributed import all_sum
 
 _CPU_SCORES = 2**22
 _GPU_SCORES = 2**27
+_MOST_KEPT_SCORES = 2**26
 _SPLIT_STEP = 1 / 1024
-_ROWS = 512
-_ROUNDING = 1e-5
-# With fewer clusters or columns, picking the rows out costs more than their product.
-_FEWEST_CLUSTERS = 64
-_FEWEST_COLUMNS = 256
-_MOST_BOUNDS = 2**26
 _CHUNK_ELEMENTS = 2**24
 
 
@@ -40,72 +36,122 @@ def spherical_kmeans(
     starts = normalize(points[torch.from_numpy(np.stack(rows))], dim=2)
     if pick_engine(engine, points.device) == "faiss":
         centroids = torch.stack([_faiss_fit(points, start, iterations) for start in starts])
+        best = _closest(points, centroids)[0]
     else:
         # Not every supported torch has all of these operations for Apple's GPUs.
         device = "cpu" if points.is_mps else points.device
-        centroids = _fit(points.to(device), starts.to(device), iterations, random).to(points.device)
-    objectives = _closest(points, centroids)[0].cpu().double().sum(0)
-    return centroids[int(objectives.argmax())]
+        centroids = starts.to(device)
+        best = _fit(points.to(device), centroids, iterations, random)
+    return centroids[int(best.cpu().double().sum(1).argmax())].to(points.device)
 
 
 def nearest_centroids(points: Tensor, centroids: Tensor) -> Tensor:
     """For each of ``points`` (N, D), the row of ``centroids`` with the largest inner product."""
-    return _closest(points, centroids[None])[1][:, 0]
+    return _closest(points, centroids[None])[1][0]
 
 
 def _closest(points: Tensor, centroids: Tensor) -> tuple[Tensor, Tensor]:
-    """The largest inner product (N, R) and its cluster (N, R) in each of R sets (R, K, D)."""
+    """The largest inner product (R, N) and its cluster (R, N) in each of R sets (R, K, D)."""
     restarts, clusters, _ = centroids.shape
-    on_cpu = points.device.type == "cpu"
-    step = max(256, (_CPU_SCORES if on_cpu else _GPU_SCORES) // (restarts * clusters))
-    values, indices = [], []
-    for block in points.split(step):
-        scores = (block @ centroids.flatten(0, 1).T).view(-1, restarts, clusters)
-        # NumPy's argmax is vectorised, and several times faster than torch's on a CPU.
-        index = torch.from_numpy(scores.numpy().argmax(2)) if on_cpu else scores.argmax(2)
-        values.append(scores.gather(2, index[..., None])[..., 0])
-        indices.append(index)
-    return torch.cat(values), torch.cat(indices)
+    step = _block_rows(points, restarts * clusters)
+    buffer = points.new_empty(step * restarts * clusters)
+    best = points.new_empty(len(points), restarts)
+    labels = torch.empty_like(best, dtype=torch.int64)
+    for start in range(0, len(points), step):
+        rows = slice(start, start + step)
+        scores = inner_products(points[rows], centroids.flatten(0, 1), buffer)
+        scores = scores.view(-1, restarts, clusters)
+        labels[rows] = _argmax(scores)
+        best[rows] = scores.gather(2, labels[rows, :, None])[..., 0]
+    return best.T, labels.T
+
+
+def _block_rows(points: Tensor, columns: int) -> int:
+    most = (_CPU_SCORES if points.is_cpu else _GPU_SCORES) // columns
+    return max(1, min(max(most, 256), len(points)))
+
+
+def _argmax(scores: Tensor) -> Tensor:
+    # NumPy's is vectorised, and several times faster than torch's on a CPU.
+    return torch.from_numpy(scores.numpy().argmax(-1)) if scores.is_cpu else scores.argmax(-1)
+
+
+class Search:
+    """Each point's closest centroid in each of R restarts, as centroids (R, K, D) change in place.
+
+    Soon most centroids stand still. So a CPU keeps all scores, if they fit, and renews only those
+    of the centroids that changed.
+
+    Attributes:
+        best, labels: (R, N), as ``_closest`` gives them.
+    """
+
+    def __init__(self, points: Tensor, centroids: Tensor) -> None:
+        self._points, self._centroids = points, centroids
+        restarts, clusters, _ = centroids.shape
+        self.best = points.new_empty(restarts, len(points))
+        self.labels = torch.zeros_like(self.best, dtype=torch.int64)
+        fits = points.is_cpu and clusters * self.best.numel() <= _MOST_KEPT_SCORES
+        self._scores = points.new_empty(restarts, clusters, len(points)) if fits else None
+        self.update(torch.arange(restarts * clusters, device=points.device))
+
+    def update(self, changed: Tensor) -> None:
+        """``changed`` lists cells: a cell is one cluster of one restart, counted through all."""
+        if self._scores is None:
+            active = (changed // self._centroids.shape[1]).unique()
+            self.best[active], self.labels[active] = _closest(self._points, self._centroids[active])
+            return
+        moved = self._centroids.flatten(0, 1).index_select(0, changed)
+        step = _block_rows(self._points, len(changed))
+        buffer = moved.new_empty(step * len(changed))
+        kept = self._scores.flatten(0, 1).split(step, dim=1)
+        for block, scores in zip(self._points.split(step), kept, strict=True):
+            scores.index_copy_(0, changed, inner_products(moved, block, buffer))
+        # A maximum is much cheaper than its place, which only the few points that leave need.
+        torch.amax(self._scores, 1, out=self.best)
+        own = self._scores.gather(1, self.labels[:, None])[:, 0]
+        restarts, rows = (own < self.best).nonzero().T
+        for restart, row in zip(restarts.split(step), rows.split(step), strict=True):
+            self.labels[restart, row] = _argmax(self._scores[restart, :, row])
 
 
 def _fit(points: Tensor, centroids: Tensor, iterations: int, random: np.random.Generator) -> Tensor:
-    """Lloyd's iterations on ``centroids`` (R, K, D), in place. A stable restart drops out."""
+    """Lloyd's iterations on ``centroids`` (R, K, D), in place. Returns ``Search.best`` of them."""
     restarts, clusters, width = centroids.shape
-    sums = points.new_zeros(restarts * clusters, width)
-    # A cell is one cluster of one restart; -1 is none yet.
-    cells = torch.full((len(points), restarts), -1, device=points.device)
-    active = torch.arange(restarts, device=points.device)
-    searches = [BoundedSearch(points, c) for c in centroids if bounds_pay(points, centroids)]
+    search, sums = Search(points, centroids), points.new_zeros(restarts * clusters, width)
+    first_cells = clusters * torch.arange(restarts, device=points.device)[:, None]
+    before = torch.full_like(search.labels, -1)
     for _ in range(iterations):
-        if searches:
-            closest = torch.stack([searches[r](centroids[r]) for r in active.tolist()], dim=1)
-        else:
-            closest = _closest(points, centroids[active])[1]
-        before, after = cells[:, active], closest + active * clusters
-        cells[:, active] = after
-        moved = before != after
-        counts = cells.flatten().bincount(minlength=len(sums)).view(restarts, clusters)
-        has_empty = (counts == 0).any(1)
-        active = active[moved.any(0) | has_empty[active]]
-        if not len(active):
+        cells = search.labels + first_cells
+        counts = cells.flatten().bincount(minlength=len(sums))
+        changed = (counts == 0).nonzero()[:, 0]
+        with_empty = (changed // clusters).unique().tolist()
+        if len(moved := (cells != before).flatten().nonzero()[:, 0]):
+            touched = _move(sums, points, moved % len(points), before.take(moved), cells.take(moved))
+            means = normalize(sums.index_select(0, touched), dim=1)
+            centroids.view_as(sums).index_copy_(0, touched, means)
+            changed = torch.cat([changed, touched]).unique()
+        if not len(changed):
             break
-        if moved.any():
-            _move(sums, points, moved.nonzero()[:, 0], before[moved], after[moved])
-        centroids[active] = normalize(sums.view_as(centroids)[active], dim=2)
-        for restart in has_empty.nonzero()[:, 0].tolist():
-            _refill(centroids[restart], counts[restart].cpu().numpy(), random)
-    return centroids
+        for restart in with_empty:
+            _refill(centroids[restart], counts.view(restarts, -1)[restart].cpu().numpy(), random)
+        search.update(changed)
+        before = cells
+    return search.best
 
 
-def _move(sums: Tensor, points: Tensor, rows: Tensor, left: Tensor, joined: Tensor) -> None:
-    """Update each cell's sum from the rows that moved, which soon are few."""
+def _move(sums: Tensor, points: Tensor, rows: Tensor, left: Tensor, joined: Tensor) -> Tensor:
+    """Update each cell's sum from the rows that moved, which soon are few. Returns those cells."""
     had_cell = left >= 0
     cells, order = torch.cat([joined, left[had_cell]]).sort(stable=True)
     signs = torch.where(order < len(rows), 1.0, -1.0)
+    touched: Tensor
     touched, sizes = cells.unique_consecutive(return_counts=True)
     members = torch.cat([rows, rows[had_cell]])[order]
     offsets = sizes.cumsum(0) - sizes
-    sums[touched] += embedding_bag(members, points, offsets, mode="sum", per_sample_weights=signs)
+    changes = embedding_bag(members, points, offsets, mode="sum", per_sample_weights=signs)
+    sums.index_add_(0, touched, changes)
+    return touched
 
 
 def _refill(centroids: Tensor, counts: NDArray[np.int64], random: np.random.Generator) -> None:
@@ -133,37 +179,6 @@ def _faiss_fit(points: Tensor, start: Tensor, iterations: int) -> Tensor:
     return as_tensor(faiss.vector_to_array(fit.centroids).reshape(clusters, width), points.device)
 
 
-def bounds_pay(points: Tensor, centroids: Tensor) -> bool:
-    """Whether to use ``BoundedSearch`` for points (N, D) and R sets of centroids (R, K, D)."""
-    restarts, clusters, width = centroids.shape
-    is_large = clusters >= _FEWEST_CLUSTERS and width >= _FEWEST_COLUMNS
-    return points.is_cpu and is_large and restarts * clusters * len(points) <= _MOST_BOUNDS
-
-
-class BoundedSearch:
-    """Elkan's bounds, for inner products: a centroid that moves by d adds at most |x| d."""
-
-    def __init__(self, points: Tensor, centroids: Tensor) -> None:
-        self._points = points
-        self._lengths = points.norm(dim=1, keepdim=True).clamp_(min=1e-30)
-        self._centroids = centroids.clone()
-        self._labels = torch.zeros(len(points), dtype=torch.int64)
-        self._leads = points.new_zeros(len(points), len(centroids))
-        """(N, K): the most by which each rival can lead a row's own centroid, over |x|."""
-
-    def __call__(self, centroids: Tensor) -> Tensor:
-        """For each point, the row of ``centroids`` (K, D) with the largest inner product."""
-        drift = (centroids - self._centroids).norm(dim=1)
-        self._centroids.copy_(centroids)
-        self._leads.add_(drift).add_(drift[self._labels, None])
-        for rows in (self._leads.amax(1) > -_ROUNDING).nonzero()[:, 0].split(_ROWS):
-            scores = self._points.index_select(0, rows) @ centroids.T
-            best, labels = scores.max(1, keepdim=True)
-            leads = scores.sub_(best).div_(self._lengths[rows]).scatter_(1, labels, -torch.inf)
-            self._leads[rows], self._labels[rows] = leads, labels[:, 0]
-        return self._labels
-
-
 @torch.no_grad()
 def distributed_kmeans(rows: Tensor, centroids: Tensor, iterations: int) -> tuple[Tensor, Tensor]:
     """Unit centroids (K, D) and this process's labels (M,), from unit rows (M, D).
@@ -174,7 +189,7 @@ def distributed_kmeans(rows: Tensor, centroids: Tensor, iterations: int) -> tupl
     chunks = rows.split(max(1, _CHUNK_ELEMENTS // len(centroids)))
 
     def nearest(centroids: Tensor) -> Tensor:
-        return torch.cat([(chunk @ centroids.T).argmax(1) for chunk in chunks])
+        return join_blocks(((chunk @ centroids.T).argmax(1) for chunk in chunks), len(rows))
 
     for _ in range(iterations):
         sums = all_sum(torch.zeros_like(centroids).index_add_(0, nearest(centroids), rows))

@@ -1,14 +1,18 @@
 """Exact nearest neighbours by cosine, and their weighted vote."""
 
-import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
-from sslbench.algorithms.rows import Engine, Rows, faiss_index, pick_engine, unit_rows
+from sslbench.algorithms.products import inner_products
+from sslbench.algorithms.rows import Engine, Rows, as_tensor, faiss_index, pick_engine, unit_rows
 
-# (queries, bank rows) in one product. A CPU's scores stay in its last-level cache.
-_CPU_BLOCK = (1024, 4096)
+# (queries, bank rows) in one product. The more rows, the less of the time goes to selecting.
+_CPU_BLOCK = (1024, 65536)
 _GPU_BLOCK = (4096, 32768)
+_MOST_BANK_VALUES = 2**27
+_READ_ROWS = 1024
+_GROUP = 8
 _MOST_FAISS_GPU_NEIGHBOURS = 2048
 
 
@@ -33,6 +37,7 @@ def nearest_neighbours(
     queries = unit_rows(queries, device)
     device = queries.device
     query_rows, bank_rows = _CPU_BLOCK if device.type == "cpu" else _GPU_BLOCK
+    bank_rows = min(bank_rows, len(bank), max(1, _MOST_BANK_VALUES // queries.shape[1]))
     index = None
     if pick_engine(engine, device) == "faiss":
         fits_gpu = k <= _MOST_FAISS_GPU_NEIGHBOURS
@@ -40,9 +45,13 @@ def nearest_neighbours(
 
     best = queries.new_full((len(queries), k), -torch.inf)
     rows = torch.zeros_like(best, dtype=torch.int64)
-    buffer = queries.new_empty(min(query_rows, len(queries)) * min(bank_rows, len(bank)))
+    units = queries.new_empty(bank_rows, queries.shape[1])
+    buffer = queries.new_empty(min(query_rows, len(queries)) * bank_rows)
     for start in range(0, len(bank), bank_rows):
-        block = unit_rows(bank[start : start + bank_rows], device)
+        block = units[: len(bank) - start]
+        for first in range(0, len(block), _READ_ROWS):
+            piece = block[first : first + _READ_ROWS]
+            normalize(as_tensor(bank[start + first : start + first + len(piece)], device), out=piece)
         most = min(k, len(block))
         if index is not None:
             index.reset()
@@ -53,32 +62,29 @@ def nearest_neighbours(
                 found = index.search(queries[part].cpu().numpy(), most)
                 values, columns = (torch.from_numpy(array).to(device) for array in found)
             else:
-                scores = buffer[: len(queries[part]) * len(block)].view(-1, len(block))
-                torch.mm(queries[part], block.T, out=scores)
-                if device.type == "cpu" and start >= k:
-                    values, columns = _above(scores, best[part].amin(1))
-                else:
-                    values, columns = scores.topk(most, sorted=False)
+                values, columns = _largest(inner_products(queries[part], block, buffer), most)
             best[part], kept = torch.cat([best[part], values], 1).topk(k, sorted=False)
             rows[part] = torch.cat([rows[part], columns + start], 1).gather(1, kept)
     best, order = best.sort(descending=True)
     return best, rows.gather(1, order)
 
 
-def _above(scores: Tensor, floors: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's scores above its floor, and their columns, padded with -inf to one width.
+def _largest(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """``topk`` of (Q, N), unsorted and several times faster.
 
-    Few scores beat the k-th best so far, and a CPU compares many times faster than it selects.
+    A maximum is much cheaper than a selection, and the k best scores lie in the k groups of
+    columns with the best maxima.
     """
-    flat = np.flatnonzero(scores.numpy() > floors.numpy()[:, None])
-    row, column = np.divmod(flat, scores.shape[1])
-    counts = np.bincount(row, minlength=len(scores))
-    slot = np.arange(len(flat)) - (counts.cumsum() - counts)[row]
-    values = np.full((len(scores), counts.max()), -np.inf, np.float32)
-    columns = np.zeros(values.shape, np.int64)
-    values[row, slot] = scores.numpy().ravel()[flat]
-    columns[row, slot] = column
-    return torch.from_numpy(values), torch.from_numpy(columns)
+    groups = scores.shape[1] // _GROUP
+    if groups < 2 * k:
+        return scores.topk(k, sorted=False)
+    columns = torch.arange(scores.shape[1], device=scores.device)
+    grouped = _GROUP * groups
+    chosen = _largest(scores[:, :grouped].unflatten(1, (_GROUP, groups)).amax(1), k)[1]
+    members = (chosen[:, None] + columns[:grouped:groups, None]).flatten(1)
+    candidates = torch.cat([members, columns[grouped:].expand(len(scores), -1)], 1)
+    values, kept = scores.gather(1, candidates).topk(k, sorted=False)
+    return values, candidates.gather(1, kept)
 
 
 def weighted_vote(

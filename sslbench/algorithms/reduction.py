@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sslbench.algorithms.rows import Rows, as_tensor, row_blocks, unit_rows
+from sslbench.algorithms.rows import Rows, as_tensor, join_blocks, row_blocks, unit_rows
 
 _WIDEST_COORDINATES = 32
 _INLIER_SHARE = 0.99
@@ -70,7 +70,7 @@ class Reduction:
         return cls(clip, centre, axes, float(points.double().square().mean().sqrt()) or 1.0)
 
     def __call__(self, features: Rows) -> Tensor:
-        return torch.cat([self._block(block) for block in row_blocks(features)])
+        return join_blocks(map(self._block, row_blocks(features)), len(features))
 
     def _block(self, features: Rows) -> Tensor:
         points = _comparable(features)

@@ -1,6 +1,6 @@
 """Rows of features: as tensors, a block at a time, and the choice between torch and faiss."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from importlib.metadata import distributions
 from importlib.util import find_spec
@@ -16,11 +16,17 @@ from sslbench.runtime.devices import with_float64
 from sslbench.runtime.log import logger
 
 _ROWS = 1024
+_FAISS_BUILDS = ("faiss-gpu", "faiss-cpu")
 
 
 def _installed(engine: str) -> str:
     if engine == "faiss" and find_spec("faiss") is None:
         raise ValueError("it is not installed; install faiss-gpu or faiss-cpu, or use torch")
+    if engine == "faiss" and all(any(distributions(name=name)) for name in _FAISS_BUILDS):
+        raise ValueError(
+            "faiss-gpu and faiss-cpu are both installed, and overwrite each other's files; run "
+            "`pip uninstall faiss-gpu faiss-cpu` and install one of them again, or use torch"
+        )
     return engine
 
 
@@ -30,30 +36,23 @@ Rows = Tensor | NDArray[Any]
 
 
 def pick_engine(engine: Engine, device: torch.device) -> Literal["torch", "faiss"]:
-    """``auto`` is faiss where it sees a GPU. On a CPU, torch's matrix products are faster."""
-    if engine != "auto":
-        return engine
-    if faiss_has_gpu(device):
-        return "faiss"
-    _mention_idle_gpu_extra(device.type)
-    return "torch"
+    """``auto`` is torch: it is faster on a CPU, and on a GPU the features stay there."""
+    if engine == "faiss" and device.type == "cuda" and not faiss_has_gpu(device):
+        _warn_of_faiss_on_cpu()
+    return "torch" if engine == "auto" else engine
 
 
 @cache
-def _mention_idle_gpu_extra(device_type: str) -> None:
-    if any(distributions(name="faiss-gpu")):
-        logger.info(
-            f"faiss-gpu is installed but has no GPU to use, so torch searches and clusters on "
-            f"the {device_type} device."
-        )
+def _warn_of_faiss_on_cpu() -> None:
+    logger.warning(
+        "This faiss sees no GPU, so it works on the CPU. Use engine=torch, or install faiss-gpu."
+    )
 
 
 def faiss_has_gpu(device: torch.device) -> bool:
-    if device.type != "cuda" or find_spec("faiss") is None:
-        return False
     import faiss
 
-    return bool(faiss.get_num_gpus())
+    return device.type == "cuda" and bool(faiss.get_num_gpus())
 
 
 def faiss_index(width: int, device: torch.device) -> Any:
@@ -90,13 +89,30 @@ def row_blocks(features: Rows) -> Iterator[Rows]:
     return (features[row : row + _ROWS] for row in range(0, len(features), _ROWS))
 
 
+def join_blocks(blocks: Iterable[Tensor], rows: int) -> Tensor:
+    """``torch.cat`` of blocks with ``rows`` rows in all, each freed before the next is made.
+
+    A small result that is kept would split the space that its block's large tensors had freed.
+    The next block's no longer fit there, and so the heap grows by that much for each block.
+    """
+    joined, start = torch.empty(0), 0
+    for block in blocks:
+        if not start:
+            joined = block.new_empty(rows, *block.shape[1:])
+        joined[start : start + len(block)] = block
+        start += len(block)
+        del block
+    return joined
+
+
 @torch.no_grad()
 def most_probable(probabilities: Callable[[Rows], Tensor], features: Rows) -> tuple[Tensor, Tensor]:
     """Each row's cluster (N,) and its probability (N,) on the CPU, from a map to (n, K)."""
-    values, clusters = zip(
-        *(probabilities(block).max(dim=1) for block in row_blocks(features)), strict=True
-    )
-    return torch.cat(clusters).cpu(), torch.cat(values).cpu()
+    clusters, values = torch.empty(len(features), dtype=torch.int64), torch.empty(len(features))
+    for start in range(0, len(features), _ROWS):
+        rows = slice(start, start + _ROWS)
+        values[rows], clusters[rows] = probabilities(features[rows]).max(dim=1)
+    return clusters, values
 
 
 def sample_rows(count: int, most: int, seed: int) -> NDArray[np.int64]:

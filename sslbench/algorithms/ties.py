@@ -5,7 +5,7 @@ scores. Here scores are found in float64 and then rounded, which makes them equa
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,9 +19,12 @@ from sslbench.algorithms.rows import Engine, Rows, as_tensor, sample_rows
 
 _STEPS = 2**30
 _AT_ONCE = 2**24
-_BANK_ROWS = 4096
+_BANK_ROWS = 1024
 _QUERY_ROWS = 2048
-_COSINE_ERROR = 1e-6  # Of a float32 product of unit rows.
+_SPARE_NEIGHBOURS = 8
+# The most by which rounding parts two float32 cosines. Each was seen to be off by up to 1.6e-6.
+_COSINE_ERROR = 4e-6
+_COLLAPSED_DISTANCE = 1e-6
 _COLLAPSED_SHARE = 0.95
 _COLLAPSE_SAMPLE = 1024
 
@@ -47,7 +50,7 @@ def are_collapsed(features: Rows) -> bool:
     most = min(_COLLAPSE_SAMPLE, 2 + _AT_ONCE // math.prod(features.shape[1:]))
     sample = features[sample_rows(len(features), most, 0)]
     rows = _unit(sample.reshape(len(sample), -1), torch.device("cpu"))
-    is_same = (rows - rows.median(0).values).square().sum(1) / 2 < _COSINE_ERROR
+    is_same = (rows - rows.median(0).values).square().sum(1) / 2 < _COLLAPSED_DISTANCE
     return len(rows) > 1 and bool(is_same.double().mean() >= _COLLAPSED_SHARE)
 
 
@@ -100,9 +103,10 @@ def knn_hits(
     queries, and those that it leaves in doubt are done again exactly.
     """
     classes = int(max(bank_labels.max(), labels.max())) + 1
-    most = min(max(ks) + 1, len(bank))
+    most = min(max(ks) + _SPARE_NEIGHBOURS, len(bank))
     cosines, rows = nearest_neighbours(bank, queries, most, device=device, engine=engine)
-    cosines, near = cosines.cpu(), bank_labels[rows.cpu()]
+    cosines, rows = cosines.cpu(), rows.cpu()
+    near = bank_labels[rows]
     places = torch.empty(len(ks), len(labels), dtype=torch.long)
     in_doubt = torch.zeros(len(labels), dtype=torch.bool)
     limits = torch.tensor(tops)[:, None]
@@ -120,9 +124,13 @@ def knn_hits(
                 slack += 2 * (weights * is_tied).sum(1, keepdim=True)
             best, worst = (votes > own + slack).sum(1), (votes >= own - slack).sum(1) - 1
             in_doubt[part] |= ((best < limits) & (worst >= limits)).any(0) & (slack[:, 0] > 0)
+    # Unless a tie runs on past the spare neighbours, no other row of the bank can matter.
+    is_open = cosines[:, min(max(ks), most) - 1] - cosines[:, -1] < _COSINE_ERROR
     for part in in_doubt.nonzero()[:, 0].split(step) if in_doubt.any() else ():
         doubtful = _unit(queries[part.numpy()], device)
-        search = _ExactSearch(bank, bank_labels, doubtful, max(ks), classes)
+        among = torch.arange(len(bank)) if is_open[part].any() else rows[part].unique()
+        blocks = ((bank[some.numpy()], bank_labels[some]) for some in among.split(_BANK_ROWS))
+        search = _ExactSearch(blocks, doubtful, max(ks), classes)
         for index, k in enumerate(ks):
             places[index, part] = places_of_truth(search.vote(k, temperature).cpu(), labels[part])
     return places < limits[..., None]
@@ -131,14 +139,15 @@ def knn_hits(
 class _ExactSearch:
     """The nearest rows' cosines and labels (Q, k), and the classes that tie with the last."""
 
-    def __init__(self, bank: Rows, labels: Tensor, queries: Tensor, k: int, classes: int) -> None:
+    def __init__(
+        self, blocks: Iterable[tuple[Rows, Tensor]], queries: Tensor, k: int, classes: int
+    ) -> None:
         self.cosines = queries.new_full((len(queries), k), -torch.inf)
         self.labels = torch.zeros_like(self.cosines, dtype=torch.long)
         self.tied = queries.new_zeros(len(queries), classes)
-        for start in range(0, len(bank), _BANK_ROWS):
-            block = slice(start, start + _BANK_ROWS)
-            scores = rounded(queries @ _unit(bank[block], queries.device).T)
-            own = labels[block].to(queries.device).expand_as(scores)
+        for rows, labels in blocks:
+            scores = rounded(queries @ _unit(rows, queries.device).T)
+            own = labels.to(queries.device).expand_as(scores)
             best, kept = torch.cat([self.cosines, scores], 1).topk(k)
             self.tied = self._classes_at(best[:, -1:])
             self.tied.scatter_add_(1, own, (scores == best[:, -1:]).double())
