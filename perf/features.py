@@ -1,8 +1,9 @@
-"""Features of JPEG files, beside an eager torchvision loop."""
+"""Features of JPEG files, beside the eager loops of torchvision and transformers."""
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from tempfile import mkdtemp
 from typing import Any
 
@@ -28,6 +29,8 @@ from sslbench.runtime.files import CACHE_VARIABLE
 BASELINE = "the eager loop"
 _PRODUCTS = "bare products"
 _BATCH = 64
+_SMALL_BATCH = 8
+_DINOV2 = "facebook/dinov2-small"
 
 
 class _CentreCrops(Dataset[Tensor]):
@@ -73,6 +76,33 @@ def measure(options: Options) -> Iterator[Figure]:
     yield result.ratio(quantity, BASELINE, _PRODUCTS, None, note=note)
 
 
+def dinov2(options: Options) -> Iterator[Figure]:
+    import transformers
+
+    source = _DINOV2
+    if options.small:
+        source = str(options.folder / "model")
+        config = transformers.Dinov2Config(hidden_size=24, num_hidden_layers=2)
+        transformers.Dinov2Model(config).save_pretrained(source)
+    encoder = load_encoder(f"hf:{source}", set={"mean": IMAGENET_MEAN, "std": IMAGENET_STD})
+    model = transformers.AutoModel.from_pretrained(source).eval()
+    images = inputs.jpeg_images(inputs.photo_folder(options), options.size(2 * _BATCH, 2))
+    sides = _sides(
+        encoder, lambda batch: model(batch).pooler_output, images, torch.device("cpu"), 0
+    )
+    tuned = f"{BASELINE} with batches of {_SMALL_BATCH}"
+    sides[tuned] = partial(sides[BASELINE], batch_size=_SMALL_BATCH)
+    cosines = []
+    work = f"Features of {len(images):,} JPEG files, DINOv2-small"
+    result = race(
+        work, sides, options.rounds(3), lambda a: cosines.append(least_cosine(a)), warm_up=False
+    )
+    yield result.speedup(BASELINE, ("at least", 1.4))
+    yield result.speedup(tuned, None)
+    target = ("at most", 1e-4)
+    yield Figure(work, "1 less the least cosine", [1 - cosines[0]], "", target, is_check=True)
+
+
 def _arch(options: Options) -> str:
     return options.size("resnet50", "resnet18")
 
@@ -86,7 +116,17 @@ def extraction_sides(
     network = torchvision.models.get_model(arch)
     network.fc = torch.nn.Identity()
     network.load_state_dict(encoder.network.state_dict())
-    network.to(device).eval()
+    sides = _sides(encoder, network.to(device).eval(), images, device, workers)
+    return sides, f"Features of {len(images):,} JPEG files, {arch}"
+
+
+def _sides(
+    encoder: Encoder,
+    network: Callable[[Tensor], Tensor],
+    images: Images,
+    device: torch.device,
+    workers: int,
+) -> dict[str, Any]:
     extractor = Extractor(encoder, device)
 
     def ours(images: Images = images) -> Tensor:
@@ -94,17 +134,23 @@ def extraction_sides(
         return torch.tensor(extractor.extract([Request(Split(images))])[0])
 
     @torch.no_grad()
-    def plain(images: Images = images) -> Tensor:
+    def plain(images: Images = images, batch_size: int = _BATCH) -> Tensor:
         on_gpu = device.type == "cuda"
-        loader = DataLoader(_CentreCrops(images), _BATCH, num_workers=workers, pin_memory=on_gpu)
+        loader = DataLoader(
+            _CentreCrops(images), batch_size, num_workers=workers, pin_memory=on_gpu
+        )
         with exact_float32():
             return torch.cat([network(b.to(device, non_blocking=True)) for b in loader]).cpu()
 
     for side in (ours, plain):
         side(images.select(torch.arange(2).numpy()))
-    return {OURS: ours, BASELINE: plain}, f"Features of {len(images):,} JPEG files, {arch}"
+    return {OURS: ours, BASELINE: plain}
+
+
+def least_cosine(answers: dict[str, Any]) -> float:
+    return float(torch.cosine_similarity(answers[OURS].double(), answers[BASELINE].double()).min())
 
 
 def require_same_features(answers: dict[str, Any]) -> None:
-    cosine = torch.cosine_similarity(answers[OURS], answers[BASELINE]).min()
+    cosine = least_cosine(answers)
     require(cosine >= 0.9999, f"The least cosine is {cosine:.6f}.")

@@ -1,7 +1,9 @@
 """How time and memory grow with the size of the job."""
 
 import os
+import sys
 import time
+import tracemalloc
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -16,7 +18,7 @@ from perf.commands import write_results
 from perf.features import use_empty_cache
 from perf.figures import Figure, Timing
 from perf.memory import sampled_peak
-from perf.race import OURS, race, require
+from perf.race import OURS, Command, race, require
 from perf.runner import Options
 from sslbench.benchmarks.knn import KNN
 from sslbench.data.dataset import Images, Split
@@ -85,10 +87,6 @@ def tenfold(options: Options) -> Iterator[Figure]:
         kinds = [plugins.load("benchmark", name, Benchmark) for name in names]
         return lambda: [kind(kind.Config()).score(arrays, inputs.cpu_context()) for kind in kinds]
 
-    def comparing(files: int) -> Callable[[], Any]:
-        folder = write_results(options.folder / str(files), files)
-        return partial(print_comparison, [folder], out=options.folder / "table.md")
-
     def grow(work: str, job: int, *sides: Callable[[], Any]) -> Iterator[Figure]:
         sides[0]()  # The first call pays for imports.
         named = dict(zip((_USUAL, _TENFOLD), sides, strict=True))
@@ -104,9 +102,47 @@ def tenfold(options: Options) -> Iterator[Figure]:
     for label, names, job in (("The four besides the SVMs", others, 10), ("SVMs", svm, 100)):
         work = f"{label}, {classes} to {10 * classes} classes"
         yield from grow(work, job, *(scoring(names, images, n) for n in (classes, 10 * classes)))
+
+
+def many_results(options: Options) -> Iterator[Figure]:
+    """Allocations are traced. The resident size hides a small job, which reuses freed memory."""
     files = options.size(10, 2)
-    work = f"compare, {files} to {10 * files} files"
-    yield from grow(work, 10, comparing(files), comparing(10 * files))
+    sides = {
+        name: partial(
+            print_comparison,
+            [write_results(options.folder / name, count)],
+            out=options.folder / "table.md",
+        )
+        for name, count in ((_USUAL, files), (_TENFOLD, 10 * files))
+    }
+    result = race(f"compare, {files} to {10 * files} files", sides, options.rounds(5))
+    for name, run in sides.items():
+        tracemalloc.start()
+        run()
+        result.sides[name].peak_bytes = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    yield result.ratio("growth of time", _TENFOLD, _USUAL, ("at most", 10))
+    yield result.memory_ratio("growth of memory", _TENFOLD, _USUAL, ("at most", 10))
+
+
+def kmeans_memory(options: Options) -> Iterator[Figure]:
+    """Whole commands. Memory does not depend on the number of fits or iterations, so they are few."""
+    rows, width, clusters = options.size((200_000, 32, 1000), (400, 8, 5))
+    arrays = inputs.labelled_features(rows, rows // 20, width, 10)
+    np.savez(scored := options.folder / "scored.npz", **arrays)
+    np.savez(plain := options.folder / "plain.npz", features=arrays["train_features"])
+    commands = {
+        "evaluate": f"--suite kmeans --set kmeans.clusters={clusters} --set kmeans.fits=1 "
+        "--set kmeans.iterations=5",
+        "cluster": f"--k {clusters} --set kmeans.restarts=1",
+    }
+    work = f"k-means, {clusters:,} clusters, {rows:,} x {width}"
+    for (verb, flags), file in zip(commands.items(), (scored, plain), strict=True):
+        places = ["--features", file, "--out", options.folder / verb, "--device", "cpu"]
+        command = Command(sys.executable, "-m", "sslbench", verb, *places, *flags.split())
+        sides = race(work, {verb: command}, 1, warm_up=False).sides
+        peak = [command.peak_bytes / 1e9]
+        yield Figure(work, f"peak memory of {verb}", peak, " GB", ("at most", 1.1), sides)
 
 
 def million_files(options: Options) -> Iterator[Figure]:

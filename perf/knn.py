@@ -11,16 +11,16 @@ from torch.nn import functional as F
 
 from perf import inputs
 from perf.figures import Figure
+from perf.products import Products
 from perf.race import OURS, race, require
 from perf.runner import Options
 from sslbench.algorithms.neighbours import nearest_neighbours, weighted_vote
 from sslbench.benchmarks.knn import KNN
 
 SCRIPT = "one search per k"
-_PRODUCT = "bare product"
 _CONFIG = KNN.Config(engine="torch")
 CHUNKS = 100
-_SHARES = {SCRIPT: 0.05, "faiss": 0.1, "scikit-learn": 0.1, _PRODUCT: 0.1}
+_SHARES = {SCRIPT: 0.05, "faiss": 0.1, "scikit-learn": 0.1}
 
 
 def vote(similarities: Tensor, neighbour_labels: Tensor, classes: int) -> Tensor:
@@ -66,7 +66,7 @@ def measure(options: Options) -> Iterator[Figure]:
     # The baselines are given unit rows. sslbench makes its own, in its own time.
     bank, queries = (F.normalize(torch.tensor(arrays[f"{s}_features"])) for s in ("train", "test"))
     share = {name: queries[: round(part * test)] for name, part in _SHARES.items()}
-    scores = torch.zeros(len(share[_PRODUCT]), train)
+    products = Products(options, 25)
     index = faiss.IndexFlatIP(width)
     index.add(bank.numpy())
     # On unit rows this ranks as the cosine does, and it has scikit-learn's fastest kernel.
@@ -80,26 +80,22 @@ def measure(options: Options) -> Iterator[Figure]:
         distances, rows = searcher.kneighbors(share["scikit-learn"].numpy())
         return votes(1 - np.square(distances) / 2, rows)
 
-    def product() -> None:
-        torch.mm(share[_PRODUCT], bank.T, out=scores)
-
     def check(answers: dict[str, Any]) -> None:
         predictions = one_search(bank, labels, share["faiss"], classes)
         require_same_predictions(answers | {OURS: predictions})
 
     sides = {
+        **products.sides,
         OURS: lambda: KNN(_CONFIG).score(arrays, inputs.cpu_context()),
         SCRIPT: lambda: search_per_k(bank, labels, share[SCRIPT], classes, test // CHUNKS),
         "faiss": lambda: votes(*index.search(share["faiss"].numpy(), most)),
         "scikit-learn": with_sklearn,
-        _PRODUCT: product,
     }
     work = f"k-NN for four k, {train:,} x {test:,} x {width:,}"
-    result = race(work, sides, options.rounds(2), check, warm_up=False, shares=_SHARES)
+    result = race(work, sides, options.rounds(3), check, warm_up=False, shares=_SHARES)
     parts = ", ".join(f"{name} {part:.0%}" for name, part in _SHARES.items())
     note = f"Timed on a share of the queries, and scaled up: {parts}."
     yield result.speedup(SCRIPT, ("at least", 6), note)
     yield result.speedup("faiss", ("over", 1))
     yield result.speedup("scikit-learn", ("over", 1))
-    yield result.ratio("share of the product's rate", _PRODUCT, OURS, ("at least", 75), "%")
-    yield result.ratio("the most speed that the product allows", SCRIPT, _PRODUCT, None)
+    yield products.share(result, 2 * train * test * width, 85)

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import embedding_bag, normalize
 
-from sslbench.algorithms.products import inner_products
+from sslbench.algorithms.products import inner_products, workspace
 from sslbench.algorithms.rows import Engine, as_tensor, faiss_index, join_blocks, pick_engine
 from sslbench.runtime.distributed import all_sum
 
@@ -92,7 +92,7 @@ class Search:
         self.best = points.new_empty(restarts, len(points))
         self.labels = torch.zeros_like(self.best, dtype=torch.int64)
         fits = points.is_cpu and clusters * self.best.numel() <= _MOST_KEPT_SCORES
-        self._scores = points.new_empty(restarts, clusters, len(points)) if fits else None
+        self._scores = workspace(points, restarts, clusters, len(points)) if fits else None
         self.update(torch.arange(restarts * clusters, device=points.device))
 
     def update(self, changed: Tensor) -> None:
@@ -127,7 +127,9 @@ def _fit(points: Tensor, centroids: Tensor, iterations: int, random: np.random.G
         changed = (counts == 0).nonzero()[:, 0]
         with_empty = (changed // clusters).unique().tolist()
         if len(moved := (cells != before).flatten().nonzero()[:, 0]):
-            touched = _move(sums, points, moved % len(points), before.take(moved), cells.take(moved))
+            touched = _move(
+                sums, points, moved % len(points), before.take(moved), cells.take(moved)
+            )
             means = normalize(sums.index_select(0, touched), dim=1)
             centroids.view_as(sums).index_copy_(0, touched, means)
             changed = torch.cat([changed, touched]).unique()

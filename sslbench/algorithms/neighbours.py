@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from sslbench.algorithms.products import inner_products
+from sslbench.algorithms.products import inner_products, workspace
 from sslbench.algorithms.rows import Engine, Rows, as_tensor, faiss_index, pick_engine, unit_rows
 
 # (queries, bank rows) in one product. The more rows, the less of the time goes to selecting.
@@ -45,13 +45,15 @@ def nearest_neighbours(
 
     best = queries.new_full((len(queries), k), -torch.inf)
     rows = torch.zeros_like(best, dtype=torch.int64)
-    units = queries.new_empty(bank_rows, queries.shape[1])
-    buffer = queries.new_empty(min(query_rows, len(queries)) * bank_rows)
+    units = workspace(queries, bank_rows, queries.shape[1])
+    buffer = workspace(queries, min(query_rows, len(queries)) * bank_rows)
     for start in range(0, len(bank), bank_rows):
         block = units[: len(bank) - start]
         for first in range(0, len(block), _READ_ROWS):
             piece = block[first : first + _READ_ROWS]
-            normalize(as_tensor(bank[start + first : start + first + len(piece)], device), out=piece)
+            normalize(
+                as_tensor(bank[start + first : start + first + len(piece)], device), out=piece
+            )
         most = min(k, len(block))
         if index is not None:
             index.reset()

@@ -3,11 +3,11 @@
 import shutil
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby, islice
 from pathlib import Path
 from tempfile import mkdtemp
 
@@ -23,8 +23,8 @@ from sslbench.data.views.loader import MOST_WORKERS, in_workers
 from sslbench.encoders.cache import FeatureFile, Features, content_key, exclusive
 from sslbench.encoders.encoder import Encoder
 from sslbench.encoders.inference import Embedder, ExtractionSettings
+from sslbench.encoders.precision import autotuning
 from sslbench.runtime import distributed
-from sslbench.runtime.devices import DTYPES, dtype_name
 from sslbench.runtime.distributed import on_every_rank, on_rank_zero, rank_zero_first
 from sslbench.runtime.errors import UsageError
 from sslbench.runtime.files import cache_root
@@ -35,6 +35,10 @@ _VERSION = 2
 """Raised whenever decoding, a view or an edit would give other pixels."""
 _TIMED_SECONDS = 0.3
 _TIMED_ONE_IN = 20
+# On a GPU, the chunks that are joined into batches, and those done between two waits for it.
+_JOINED_CHUNKS = 4
+_CHUNKS_IN_A_TURN = 32
+_CHUNKS_WORTH_TUNING = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,10 +106,11 @@ class Chunks:
             for request, seen, wants in zip(self.requests, views, self._wanted[index], strict=True):
                 if wants:
                     seen.append(np.asarray(request.apply(image, index)))
-        return [
-            [torch.from_numpy(np.stack(list(run))) for _, run in groupby(seen, np.shape)]
-            for seen in views
-        ]
+        return list(map(_runs, views))
+
+
+def _runs(views: list[NDArray[np.uint8]]) -> list[Tensor]:
+    return [torch.from_numpy(np.stack(list(run))) for _, run in groupby(views, np.shape)]
 
 
 class Extractor:
@@ -124,18 +129,18 @@ class Extractor:
         self.encoder = encoder
         self.device = device
         self.is_quiet = False
+        self._embedder = Embedder(encoder, device, settings)
         self.conditions = encoder.conditions | {
             "mean": list(encoder.mean),
             "std": list(encoder.std),
             "input_size": encoder.input_size,
-            "precision": dtype_name(DTYPES[settings.precision]),
+            "precision": self._embedder.precision,
         }
         sha256 = encoder.model.sha256
         self.key = content_key(_VERSION, sha256, self.conditions) if sha256 else None
         self._folder = cache_root() / "features" if sha256 else Path(mkdtemp(prefix="sslbench-"))
         if not sha256:
             weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
-        self._embedder = Embedder(encoder, device, settings)
 
     def extract(self, requests: Sequence[Request], label: str = "images") -> list[Features]:
         """(N, D) features for each request, mapped from disk.
@@ -204,8 +209,8 @@ class Extractor:
         images = request.split.images
         views = [np.asarray(request.apply(images.load(row), row)) for row in rows.tolist()]
         decoded = time.perf_counter()
-        for _, run in groupby(views, np.shape):
-            self._embed(torch.from_numpy(np.stack(list(run))), request)
+        with autotuning(pays=False):
+            self._embedder.fetch(self._embed(_runs(views), request))
         return decoded - start, time.perf_counter() - decoded
 
     def _at_size(self, requests: Sequence[Request]) -> list[Request]:
@@ -245,26 +250,33 @@ class Extractor:
         count, processes = len(chunks.indices), distributed.world_size()
         if not self.is_quiet:
             logger.info(f"Extracting {self.encoder.model.name} on {label}: {count:,} images")
-        mine = range(distributed.rank(), len(chunks), processes)
+        turn = 1
+        if self.device.type != "cpu":
+            most = _JOINED_CHUNKS if any(r.patches for r in requests) else _CHUNKS_IN_A_TURN
+            turn = min(most, -(-len(chunks) // processes))
+        mine = [n for n in range(len(chunks)) if n // turn % processes == distributed.rank()]
         loaded = in_workers(chunks, mine, self._workers(chunks.images, len(mine)), self.device)
 
         def next_features() -> dict[int, Features]:
-            runs_of = enumerate(zip(requests, next(loaded, ()), strict=False))
-            return {
-                index: torch.cat([self._embed(run, request) for run in runs]).numpy()
-                for index, (request, runs) in runs_of
-                if runs
-            }
+            batches: list[list[Tensor]] = [[] for _ in requests]
+            taken = islice(loaded, turn)
+            while joined := list(islice(taken, _JOINED_CHUNKS)):
+                for own, request, *runs in zip(batches, requests, *joined, strict=True):
+                    # cuDNN would time its algorithms anew for each shape of thumbnail.
+                    is_one_size = not isinstance(request.view, Thumbnail)
+                    with autotuning(is_one_size and len(mine) >= _CHUNKS_WORTH_TUNING):
+                        own += self._embed(chain(*runs), request)
+            return {i: self._embedder.fetch(own).numpy() for i, own in enumerate(batches) if own}
 
         with closing(loaded), progress() as bar:
             task = bar.add_task(label, total=count)
-            for first in range(0, len(chunks), processes):
+            for first in range(0, len(chunks), turn * processes):
                 parts = distributed.gather_to_rank_zero(on_every_rank(next_features))
                 on_every_rank(partial(_append, files, parts))
-                bar.update(task, completed=min(count, (first + processes) * chunks.size))
+                bar.update(task, completed=min(count, (first + turn * processes) * chunks.size))
 
-    def _embed(self, pixels: Tensor, request: Request) -> Tensor:
-        return self._embedder(pixels, request.view, request.layer, request.patches)
+    def _embed(self, runs: Iterable[Tensor], request: Request) -> list[Tensor]:
+        return self._embedder(runs, request.view, request.layer, request.patches)
 
 
 def _append(files: list[FeatureFile], parts: list[dict[int, Features]]) -> None:

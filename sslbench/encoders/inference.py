@@ -1,8 +1,10 @@
 """Running an encoder as fast as its exact output allows."""
 
 import copy
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, suppress
+from functools import cached_property
+from itertools import groupby
 from typing import Annotated, Literal
 
 import torch
@@ -10,28 +12,44 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
+from sslbench.algorithms import products
 from sslbench.algorithms.feature_maps import LAST, feature_maps
 from sslbench.data.views.fixed import Preprocessing, normalise_pixels
 from sslbench.encoders.encoder import Encoder
-from sslbench.runtime.devices import DTYPES, EITHER_SPELLING, autocast
+from sslbench.encoders.precision import float32_mode
+from sslbench.runtime.devices import (
+    DTYPES,
+    EITHER_SPELLING,
+    autocast,
+    dtype_name,
+    free_memory,
+    to_device,
+)
 from sslbench.runtime.errors import RunError, UsageError
 from sslbench.runtime.settings import Settings
 
 _CPU_PIXELS_PER_THREAD = 3 * 224**2  # A ResNet's activations then stay in the cache.
-_GPU_PIXELS = 128 * 224**2
+_GPU_PIXELS = 64 * 224**2  # Where free memory is unknown.
+_BYTES_PER_PIXEL = (
+    1024  # 51 MB for an image of 224 pixels. Where that is too little, batches halve.
+)
 _LARGEST_BATCH = {"cpu": 128, "gpu": 1024}
 _AGREEMENT = 1e-4
 
 
 class ExtractionSettings(Settings):
-    precision: Annotated[Literal["fp32", "bf16", "fp16"], EITHER_SPELLING] = "fp32"
+    precision: Annotated[Literal["fp32", "tf32", "bf16", "fp16"], EITHER_SPELLING] = "fp32"
     """Lower precision is faster on a GPU, changes scores slightly, and is recorded."""
     batch_size: PositiveInt | None = None
-    """Images in one forward pass. By default it follows from their size and the device."""
+    """Images in one forward pass. By default it follows from their size and the free memory."""
 
 
 class Embedder:
-    """Turns decoded images into features, on one device."""
+    """Turns decoded images into features, on one device.
+
+    Attributes:
+        precision: its name in a result and in the cache's key.
+    """
 
     def __init__(
         self, encoder: Encoder, device: torch.device, settings: ExtractionSettings
@@ -39,23 +57,43 @@ class Embedder:
         self.encoder = encoder
         self.device = device
         self.settings = settings
-        self._networks: dict[bool, tuple[nn.Module, torch.memory_format]] = {}
+        self._dtype = DTYPES.get(settings.precision, torch.float32)
+        self._tf32 = settings.precision == "tf32"
+        if self._tf32 and not _has_tf32(device):
+            raise UsageError(
+                f"TF32 needs an NVIDIA GPU from Ampere on, and {device} is none. "
+                "Set extraction.precision=fp32."
+            )
+        self.precision = "tf32" if self._tf32 else dtype_name(self._dtype)
+        self._networks: dict[tuple[bool, bool], tuple[nn.Module, torch.memory_format]] = {}
 
+    @torch.no_grad()
     def __call__(
-        self, pixels: Tensor, view: Preprocessing, layer: str | None = None, patches: bool = False
-    ) -> Tensor:
-        """uint8 (N, H, W, 3) to float32 (N, D) on the CPU, or with ``patches`` to (N, h, w, D)."""
-        pixels = pixels.to(self.device, non_blocking=True)
-        try:
-            with torch.no_grad(), exact_float32():
-                batches = pixels.split(self._size(pixels))
-                parts = [self._batch(batch, view, layer, patches) for batch in batches]
-        except torch.OutOfMemoryError as error:
-            raise RunError(
-                f"Out of memory with {min(self._size(pixels), len(pixels))} images at once. "
-                "Use fewer, with --set extraction.batch_size=N."
-            ) from error
-        features = torch.cat(parts).cpu()
+        self,
+        runs: Iterable[Tensor],
+        view: Preprocessing,
+        layer: str | None = None,
+        patches: bool = False,
+    ) -> list[Tensor]:
+        """Runs of uint8 (n, H, W, 3) to batches of features (b, D), or of patches (b, h, w, D).
+
+        They stay on the device, and nothing waits for them until ``fetch``.
+        """
+        batches = []
+        for _, alike in groupby(runs, lambda run: run.shape[1:]):
+            pixels = torch.cat([to_device(run, self.device) for run in alike])
+            while len(pixels):
+                size = min(self._size(pixels), len(pixels))
+                try:
+                    batches.append(self._batch(pixels[:size], view, layer, patches))
+                    pixels = pixels[size:]
+                except torch.OutOfMemoryError as error:
+                    self._shrink(pixels[:size], error)
+        return batches
+
+    def fetch(self, batches: list[Tensor]) -> Tensor:
+        """The batches as one float32 tensor on the CPU."""
+        features = torch.cat(batches).cpu()
         if not features.isfinite().all():
             raise RunError(
                 f"{self.encoder.model.name} gives features that are NaN or infinite in "
@@ -63,51 +101,73 @@ class Embedder:
             )
         return features
 
+    @cached_property
+    def _most_pixels(self) -> int:
+        if self.device.type == "cpu":
+            return _CPU_PIXELS_PER_THREAD * torch.get_num_threads()
+        free = free_memory(self.device)
+        return _GPU_PIXELS if free is None else free // _BYTES_PER_PIXEL
+
     def _size(self, pixels: Tensor) -> int:
-        on_cpu = self.device.type == "cpu"
-        budget = _CPU_PIXELS_PER_THREAD * torch.get_num_threads() if on_cpu else _GPU_PIXELS
-        fitting = max(1, budget // (pixels.shape[1] * pixels.shape[2]))
-        return self.settings.batch_size or min(fitting, _LARGEST_BATCH["cpu" if on_cpu else "gpu"])
+        fitting = max(1, self._most_pixels // (pixels.shape[1] * pixels.shape[2]))
+        if self.device.type == "cpu":
+            return self.settings.batch_size or min(fitting, _LARGEST_BATCH["cpu"])
+        # A power of two, so that batches are alike, and seldom change with the free memory.
+        return self.settings.batch_size or min(1 << fitting.bit_length() - 1, _LARGEST_BATCH["gpu"])
+
+    def _shrink(self, batch: Tensor, error: Exception) -> None:
+        """Halve the batches, after this one has run out of memory."""
+        if len(batch) == 1:
+            raise RunError(
+                f"Out of memory with one image of {batch.shape[2]} x {batch.shape[1]} pixels. "
+                "Free the device, or use one with more memory."
+            ) from error
+        if self.settings.batch_size:
+            raise RunError(
+                f"Out of memory with {len(batch)} images at once. Lower extraction.batch_size, or "
+                "leave it unset."
+            ) from error
+        self._most_pixels = batch.shape[:3].numel() // 2
 
     def _batch(
         self, pixels: Tensor, view: Preprocessing, layer: str | None, patches: bool
     ) -> Tensor:
         images = normalise_pixels(pixels, self.encoder.mean, self.encoder.std)
-        folds = layer is None  # Folding would change what a convolution itself gives.
-        if folds not in self._networks:
-            self._networks[folds] = fastest(self.encoder.eval(), images[:2], folds)
-        network, layout = self._networks[folds]
+        # Folding would change what a convolution itself gives.
+        kind = folds, is_pooled = layer is None, not (layer or patches)
+        if kind not in self._networks:
+            with exact_float32():
+                self._networks[kind] = fastest(self.encoder.eval(), images[:2], folds, is_pooled)
+        network, layout = self._networks[kind]
 
         def features(scaled: Tensor) -> Tensor:
             scaled = scaled.contiguous(memory_format=layout)
-            if not (layer or patches):
+            if is_pooled:
                 return torch.as_tensor(network(scaled)).float()
             maps = feature_maps(network, scaled, [layer or LAST])[1][0].float()
             return maps.permute(0, 2, 3, 1) if patches else maps.mean((2, 3))
 
-        with autocast(self.device, DTYPES[self.settings.precision]):
+        with float32_mode(self._tf32), autocast(self.device, self._dtype):
             return torch.stack([features(scaled) for scaled in view.pyramid(images)]).mean(0)
 
 
-@contextmanager
-def exact_float32() -> Iterator[None]:
+def _has_tf32(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def exact_float32() -> AbstractContextManager[None]:
     """Turn off TF32, which rounds convolutions by default, and products if the caller chose so."""
-    convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
-    if rounds_products := torch.backends.cuda.matmul.fp32_precision == "tf32":
-        torch.set_float32_matmul_precision("highest")
-    try:
-        yield
-    finally:
-        convolutions.fp32_precision = before
-        if rounds_products:
-            torch.set_float32_matmul_precision("high")
+    return float32_mode(tf32=False)
 
 
 def fastest(
-    encoder: Encoder, probe: Tensor, folds: bool = True
+    encoder: Encoder, probe: Tensor, folds: bool = True, is_pooled: bool = False
 ) -> tuple[nn.Module, torch.memory_format]:
-    """A channels-last copy with BatchNorm folded, if it answers ``probe`` as the encoder does."""
+    """A channels-last copy with BatchNorm folded, if it answers ``probe`` as the encoder does.
+
+    Args:
+        is_pooled: only the pooled output will be read, and no layer's.
+    """
     try:
         plain = copy.deepcopy(encoder).to(probe.device)
     except (RuntimeError, TypeError):  # Some modules hold what cannot be copied.
@@ -120,16 +180,32 @@ def fastest(
             "It must pool them to one row of features each."
         )
     # A network may reuse a convolution's output, or call `view` on it. Then it runs as it is.
-    with suppress(RuntimeError, TypeError, AttributeError):
+    with suppress(RuntimeError, TypeError, AttributeError, IndexError, ValueError):
         fast = copy.deepcopy(plain)
         for convolution, norm in pairs if folds else ():
             layers = fast.get_submodule(convolution), fast.get_submodule(norm)
             fast.set_submodule(convolution, fuse_conv_bn_eval(*layers))  # type: ignore[type-var, arg-type]
             fast.set_submodule(norm, nn.Identity())
+        if is_pooled and encoder.model.pooling == "cls":
+            _skip_last_patches(fast)
+        if probe.is_cpu and products.prefers_onednn():
+            for layer in fast.modules():
+                if type(layer) is nn.Linear:
+                    layer.__class__ = products.OneDNNLinear
         fast.to(memory_format=torch.channels_last)
         if (fast(probe) - expected).norm() <= _AGREEMENT * expected.norm():
             return fast, torch.channels_last
     return plain, torch.contiguous_format
+
+
+def _skip_last_patches(network: nn.Module) -> None:
+    """Give a transformer's last MLP only the class token, since nothing reads the others again."""
+    for mlp in [module for name, module in network.named_modules() if name.endswith(".mlp")][-1:]:
+        mlp.register_forward_pre_hook(_class_token)
+
+
+def _class_token(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return inputs[0][:, :1], *inputs[1:]
 
 
 def _trace(network: nn.Module, images: Tensor) -> tuple[object, list[tuple[str, str]]]:

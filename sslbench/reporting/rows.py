@@ -19,7 +19,8 @@ _EQUAL_BUDGETS_WITHIN = 1.05
 
 def read_results(paths: list[Path]) -> tuple[dict[str, Result], list[str]]:
     """Results by name, and a note for each name that had to be told apart by its file."""
-    results = [read_result(path) for path in paths]
+    numbers: dict[float, float] = {}
+    results = [_sharing(read_result(path), numbers) for path in paths]
     names = [one_line(result.model.name) for result in results]
     models, stems = Counter(names), Counter(zip(names, (p.stem for p in paths), strict=True))
     named: dict[str, Result] = {}
@@ -37,6 +38,14 @@ def read_results(paths: list[Path]) -> tuple[dict[str, Result], list[str]]:
         if count > 1
     ]
     return named, notes
+
+
+def _sharing(result: Result, numbers: dict[float, float]) -> Result:
+    """Resampled percentages have three decimals, so one object serves all that are equal."""
+    for metric in (metric for score in result.scores for metric in score.metrics.values()):
+        if metric.resamples and metric.unit == "%":
+            metric.resamples[:] = map(numbers.setdefault, metric.resamples, metric.resamples)
+    return result
 
 
 def unused_name(name: str, taken: Container[str]) -> str:
