@@ -1,7 +1,7 @@
 """Float32 matrix products, by the library that is fastest on this processor.
 
-The libraries round differently in the last digit. So the choice follows from the kind of
-processor, and never from a timing, which could fall another way in the next run.
+The libraries round differently in the last digit. So the choice follows from the processor and the
+shapes, and never from a timing, which could fall another way in the next run.
 """
 
 import math
@@ -12,22 +12,30 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from threadpoolctl import ThreadpoolController
 from torch import Tensor, nn
 
 _ALIGNMENT = 64  # As torch's. MKL's rounding depends on it.
+# Multiplications. NumPy's threads and torch's hinder each other for a moment at every turn.
+_LEAST_FOR_NUMPY = 2**32
 _USUAL_TOKENS = 1024  # oneDNN lays weights out for a number of rows, but then takes any.
+
+_thread_pools = cache(ThreadpoolController)
 
 
 @cache
 def prefers_onednn() -> bool:
-    """Whether the processor has AVX-512 and is not Intel's, so that torch's MKL is slow on it.
+    """Whether torch's own product is MKL's, on a processor that MKL is not tuned for."""
+    has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    return has_both and "GenuineIntel" not in _processor()
 
-    NumPy's product is no candidate: it trails oneDNN's, and its threads compete with torch's.
-    """
-    backends = torch.backends
-    has_both = backends.mkl.is_available() and backends.mkldnn.is_available()
-    is_wide = backends.cpu.get_cpu_capability() == "AVX512"
-    return has_both and is_wide and "GenuineIntel" not in _processor()
+
+@cache
+def prefers_numpy() -> bool:
+    """Whether NumPy beats both at large products, as OpenBLAS does there without AVX-512."""
+    blas = np.show_config("dicts")["Build Dependencies"]["blas"]["name"]
+    is_narrow = torch.backends.cpu.get_cpu_capability() == "AVX2"
+    return prefers_onednn() and is_narrow and "openblas" in blas
 
 
 def _processor() -> str:
@@ -55,11 +63,16 @@ def inner_products(rows: Tensor, others: Tensor, buffer: Tensor | None = None) -
     Args:
         buffer: at least N * M values, in which the answer may be put to save an allocation.
     """
-    if rows.is_cpu and rows.dtype == torch.float32 and prefers_onednn():
+    rows, others, shape = rows.detach(), others.detach(), (len(rows), len(others))
+    out = None if buffer is None else buffer[: math.prod(shape)].view(shape)
+    if not (rows.is_cpu and rows.dtype == torch.float32 and prefers_onednn()):
+        return torch.mm(rows, others.T, out=out)
+    if rows.numel() * len(others) < _LEAST_FOR_NUMPY or not prefers_numpy():
         return onednn_linear(rows, others)
-    shape = len(rows), len(others)
-    out = None if buffer is None else buffer[: shape[0] * shape[1]].view(shape)
-    return torch.mm(rows.detach(), others.detach().T, out=out)
+    out = rows.new_empty(shape) if out is None else out
+    with _thread_pools().limit(limits=torch.get_num_threads(), user_api="blas"):
+        np.matmul(rows.numpy(), others.numpy().T, out=out.numpy())
+    return out
 
 
 class OneDNNLinear(nn.Linear):
