@@ -86,7 +86,7 @@ def dinov2(options: Options) -> Iterator[Figure]:
         transformers.Dinov2Model(config).save_pretrained(source)
     encoder = load_encoder(f"hf:{source}", set={"mean": IMAGENET_MEAN, "std": IMAGENET_STD})
     model = transformers.AutoModel.from_pretrained(source).eval()
-    images = inputs.jpeg_images(inputs.photo_folder(options), options.size(2 * _BATCH, 2))
+    images = inputs.jpeg_images(inputs.photo_folder(options), options.size(_BATCH, 2))
     sides = _sides(
         encoder, lambda batch: model(batch).pooler_output, images, torch.device("cpu"), 0
     )
@@ -95,7 +95,7 @@ def dinov2(options: Options) -> Iterator[Figure]:
     cosines = []
     work = f"Features of {len(images):,} JPEG files, DINOv2-small"
     result = race(
-        work, sides, options.rounds(3), lambda a: cosines.append(least_cosine(a)), warm_up=False
+        work, sides, options.rounds(5), lambda a: cosines.append(least_cosine(a)), warm_up=False
     )
     yield result.speedup(BASELINE, ("at least", 1.4))
     yield result.speedup(tuned, None)

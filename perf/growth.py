@@ -116,17 +116,18 @@ def many_results(options: Options) -> Iterator[Figure]:
         for name, count in ((_USUAL, files), (_TENFOLD, 10 * files))
     }
     result = race(f"compare, {files} to {10 * files} files", sides, options.rounds(5))
+    yield result.memory_ratio("growth of resident memory", _TENFOLD, _USUAL, None)
     for name, run in sides.items():
         tracemalloc.start()
         run()
         result.sides[name].peak_bytes = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
     yield result.ratio("growth of time", _TENFOLD, _USUAL, ("at most", 10))
-    yield result.memory_ratio("growth of memory", _TENFOLD, _USUAL, ("at most", 10))
+    yield result.memory_ratio("growth of allocated memory", _TENFOLD, _USUAL, ("at most", 10))
 
 
 def kmeans_memory(options: Options) -> Iterator[Figure]:
-    """Whole commands. Memory does not depend on the number of fits or iterations, so they are few."""
+    """Whole commands. Fits and iterations add nothing to the peak, so they are few."""
     rows, width, clusters = options.size((200_000, 32, 1000), (400, 8, 5))
     arrays = inputs.labelled_features(rows, rows // 20, width, 10)
     np.savez(scored := options.folder / "scored.npz", **arrays)

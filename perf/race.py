@@ -75,7 +75,7 @@ class Race:
         shown = {name: side for name, side in self.sides.items() if name in (above, below)}
         return Figure(self.work, quantity, values, unit, target, shown, note)
 
-    def memory_ratio(self, quantity: str, above: str, below: str, target: Target) -> Figure:
+    def memory_ratio(self, quantity: str, above: str, below: str, target: Target | None) -> Figure:
         value = self.sides[above].peak_bytes / max(self.sides[below].peak_bytes, 1)
         return Figure(self.work, quantity, [value], "x", target)
 

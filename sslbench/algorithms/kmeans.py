@@ -83,7 +83,7 @@ class Search:
     of the centroids that changed.
 
     Attributes:
-        best, labels: (R, N), as ``_closest`` gives them.
+        best, labels: (R, N), as ``_closest`` gives them, though a tie may not move a point.
     """
 
     def __init__(self, points: Tensor, centroids: Tensor) -> None:

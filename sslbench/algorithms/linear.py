@@ -105,10 +105,16 @@ class LogisticPath:
         self._known, labels, sizes = labels.unique(return_inverse=True, return_counts=True)
         device = with_float64(device)
         what = f"A logistic regression on {count:,} images"
-        require_memory(4 * count * width, device, what, "Use a device with more memory.")
+        needed = (24 if count < width else 4) * count * width
+        require_memory(needed, device, what, "Use a device with more memory.")
         budget = _CPU_BLOCK if device.type == "cpu" else _GPU_BLOCK
-        step = max(64, budget // max(width, len(sizes)))
-        self._rows = [as_tensor(features[i : i + step], device) for i in range(0, count, step)]
+        step = max(64, budget // max(min(count, width), len(sizes)))
+        self._basis: Tensor | None = None
+        if count < width:  # As for the SVMs, the weights lie in the span of the rows.
+            self._basis, triangle = torch.linalg.qr(as_tensor(features, device, torch.float64).T)
+            self._rows, width = list(triangle.T.contiguous().split(step)), count
+        else:
+            self._rows = [as_tensor(features[i : i + step], device) for i in range(0, count, step)]
         self._labels = labels.to(device).split(step)
         self._weights = torch.zeros(len(sizes), width + 1, dtype=torch.float64, device=device)
         self._weights[:, -1] = sizes.double().log()
@@ -132,6 +138,7 @@ class LogisticPath:
     def logits(self, features: Rows, classes: int) -> Tensor:
         """(N, classes) on the CPU, in float64."""
         matrix, bias = self._weights[:, :-1], self._weights[:, -1]
+        matrix = matrix if self._basis is None else matrix @ self._basis.T
         logits = bias.new_full((len(features), classes), -torch.inf, device="cpu")
         for block, part in zip(row_blocks(features), row_blocks(logits), strict=True):
             rows = as_tensor(block, bias.device, torch.float64)
@@ -177,7 +184,7 @@ class LogisticPath:
         """Rows (n, D), their labels (n, 1) and their log-probabilities (n, classes)."""
         matrix = weights[:, :-1].contiguous().T
         for stored, labels in zip(self._rows, self._labels, strict=True):
-            rows = stored.double()
+            rows = stored.to(torch.float64, copy=True)
             yield rows, labels[:, None], torch.addmm(weights[:, -1], rows, matrix).log_softmax(1)
 
     def _objective(self, weights: Tensor, penalty: float) -> tuple[Tensor, Tensor]:

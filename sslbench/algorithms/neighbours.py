@@ -51,9 +51,8 @@ def nearest_neighbours(
         block = units[: len(bank) - start]
         for first in range(0, len(block), _READ_ROWS):
             piece = block[first : first + _READ_ROWS]
-            normalize(
-                as_tensor(bank[start + first : start + first + len(piece)], device), out=piece
-            )
+            stored = bank[start + first : start + first + len(piece)]
+            normalize(as_tensor(stored, device), out=piece)
         most = min(k, len(block))
         if index is not None:
             index.reset()

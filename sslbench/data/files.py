@@ -83,6 +83,11 @@ class FileImages(Images):
             )
         return self._hashes
 
+    def adopt(self, hashes: NDArray[np.uint8]) -> None:
+        """Take the hashes that another process has found for these files."""
+        if self._hashes is None and len(hashes) == len(self):
+            self._hashes = hashes
+
     def readable(self, *, required: bool = True) -> NDArray[np.int64]:
         """The indices of the images that decode. The others are named in a warning."""
         topic = f"decodes {self.decoding.value} {PIL.__version__}"

@@ -18,6 +18,7 @@ from PIL import Image
 from torch import Tensor
 
 from sslbench.data.dataset import ArrayImages, Images, Split
+from sslbench.data.files import FileImages
 from sslbench.data.views.fixed import CentreCrop, Preprocessing, Thumbnail, strong_edit
 from sslbench.data.workers import MOST_WORKERS, in_workers
 from sslbench.encoders.cache import FeatureFile, Features, content_key, exclusive
@@ -25,7 +26,7 @@ from sslbench.encoders.encoder import Encoder
 from sslbench.encoders.inference import Embedder, ExtractionSettings
 from sslbench.encoders.precision import autotuning
 from sslbench.runtime import distributed
-from sslbench.runtime.distributed import on_every_rank, on_rank_zero, rank_zero_first
+from sslbench.runtime.distributed import on_every_rank, on_rank_zero, once_per_machine
 from sslbench.runtime.errors import UsageError
 from sslbench.runtime.files import cache_root
 from sslbench.runtime.log import logger, progress
@@ -78,6 +79,16 @@ class Request:
         if self.edit_seed is not None:
             image = strong_edit(image, f"{self.edit_seed} {index}")
         return self.view(image)
+
+
+def fingerprints(requests: Sequence[Request]) -> list[str]:
+    """Each request's split's. Every process calls this, and one on each machine hashes files."""
+    files = [r.split.images for r in requests if isinstance(r.split.images, FileImages)]
+    # Each process checks the files that it reads against their hashes, so each needs them.
+    found = once_per_machine(lambda: [images.hashes() for images in files])
+    for images, hashes in zip(files, found, strict=False):
+        images.adopt(hashes)
+    return on_every_rank(lambda: [request.split.fingerprint for request in requests])
 
 
 Chunk = list[list[Tensor]]
@@ -148,8 +159,7 @@ class Extractor:
         Under ``torchrun`` every process must call this, and only the first gets the features.
         """
         requests = self._at_size(requests)
-        # Each process checks the files that it reads against their hashes, so each needs them.
-        own = rank_zero_first(lambda: [request.split.fingerprint for request in requests])
+        own = fingerprints(requests)
         if any(theirs != own for theirs in distributed.gather_objects(own)):
             raise UsageError(f"The processes see different images in {label}. Give each a copy.")
         stored: list[Request] = []

@@ -30,9 +30,7 @@ from sslbench.runtime.settings import Settings
 
 _CPU_PIXELS_PER_THREAD = 3 * 224**2  # A ResNet's activations then stay in the cache.
 _GPU_PIXELS = 64 * 224**2  # Where free memory is unknown.
-_BYTES_PER_PIXEL = (
-    1024  # 51 MB for an image of 224 pixels. Where that is too little, batches halve.
-)
+_BYTES_PER_PIXEL = 1024  # 51 MB an image at 224 pixels. If that is too little, batches halve.
 _LARGEST_BATCH = {"cpu": 128, "gpu": 1024}
 _AGREEMENT = 1e-4
 

@@ -1,11 +1,11 @@
 """What there is to do: each benchmark on each dataset, or the reason why it cannot be run."""
 
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -23,11 +23,13 @@ from sslbench.encoders.cache import content_key
 from sslbench.encoders.extraction import Request
 from sslbench.evaluation.benchmark import Arrays, Benchmark, NotApplicable, Outcome
 from sslbench.evaluation.suites import Entry
-from sslbench.runtime.distributed import describe, rank_zero_first
+from sslbench.runtime.distributed import describe, once_per_machine, rank_zero_first
 from sslbench.runtime.errors import RunError, UsageError, some_of
 from sslbench.runtime.files import data_root
 from sslbench.runtime.log import logger
 from sslbench.schema import Score
+
+T = TypeVar("T")
 
 _SINGLE_RUN = "With one fit or draw, intervals and tests leave out the variation between them."
 
@@ -143,6 +145,13 @@ def require_paths(data: Sequence[Data]) -> None:
             open_dataset(source)
 
 
+def open_once(source: Data, opening: Callable[[], T]) -> T:
+    """One process on each machine lists files. Each reads an object, which may not pickle."""
+    members = source.values() if isinstance(source, Mapping) else [source]
+    is_stored = all(isinstance(member, str | Path) for member in members)
+    return once_per_machine(opening) if is_stored else rank_zero_first(opening)
+
+
 def plan_jobs(
     entries: Sequence[Entry],
     data: Sequence[Data],
@@ -163,7 +172,7 @@ def plan_jobs(
         fetches = download and not dry_run
         opening = partial(open_dataset, source, download=fetches, skip_corrupt=skip_corrupt)
         try:
-            dataset = rank_zero_first(opening)
+            dataset = open_once(source, opening)
         except Exception as error:
             name = dataset_name(source)
             if name is None or (len(wanted) == 1 and not (download and dry_run)):

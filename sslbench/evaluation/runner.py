@@ -17,7 +17,7 @@ from sslbench.algorithms.rows import sample_rows
 from sslbench.data.sources import EMBEDDED
 from sslbench.data.views.fixed import describe_input
 from sslbench.encoders.cache import content_key, exclusive
-from sslbench.encoders.extraction import Extractor, Request
+from sslbench.encoders.extraction import Extractor, Request, fingerprints
 from sslbench.encoders.inference import exact_float32
 from sslbench.evaluation.benchmark import Arrays, Context, ImageBenchmark
 from sslbench.evaluation.feature_files import save_features
@@ -27,7 +27,7 @@ from sslbench.evaluation.uncertainty import Resampler
 from sslbench.runtime import distributed
 from sslbench.runtime.code_hash import code_hash, is_imported
 from sslbench.runtime.devices import device_name
-from sslbench.runtime.distributed import describe, on_every_rank, on_rank_zero, rank_zero_first
+from sslbench.runtime.distributed import describe, on_every_rank, on_rank_zero
 from sslbench.runtime.errors import UsageError
 from sslbench.runtime.files import cache_root, make_folder, write_text
 from sslbench.runtime.log import duration
@@ -61,7 +61,7 @@ class Runner:
         """Do jobs of one dataset, with one pass over its images for all that score features."""
         ready = [job for job in jobs if job.error is None]
         try:
-            rank_zero_first(lambda: [job.fingerprint for job in ready])
+            fingerprints([request for job in ready for request in job.requests.values()])
             known = on_rank_zero(lambda: [self._cached_score(job) for job in ready])
             scores = dict(zip(ready, known, strict=True))
             arrays = self._extract(

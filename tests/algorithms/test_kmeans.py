@@ -4,6 +4,7 @@ import torch
 from sklearn.preprocessing import StandardScaler
 from torch.nn.functional import normalize
 
+from sslbench.algorithms import kmeans
 from sslbench.algorithms.kmeans import nearest_centroids, spherical_kmeans
 from sslbench.benchmarks.kmeans import standardiser
 
@@ -33,6 +34,23 @@ def test_centroids_are_the_unit_means_of_their_rows(engine):
     clusters = nearest_centroids(points, centroids)
     means = torch.stack([points[clusters == cluster].mean(0) for cluster in range(9)])
     torch.testing.assert_close(centroids, normalize(means), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("kept_scores", [0, 2**26])
+@pytest.mark.parametrize("iterations", [1, 3, 100])
+def test_a_fit_is_the_best_of_plain_lloyds_restarts(monkeypatch, kept_scores, iterations):
+    monkeypatch.setattr(kmeans, "_MOST_KEPT_SCORES", kept_scores)
+    monkeypatch.setattr(kmeans, "_CPU_SCORES", 1)  # Several blocks.
+    points, random, fits = blobs(700).double(), np.random.default_rng(4), []
+    for _ in range(3):
+        centroids = normalize(points[random.permutation(700)[:9]])
+        for _ in range(iterations):
+            labels = (points @ centroids.T).argmax(1)
+            centroids = normalize(torch.stack([points[labels == k].mean(0) for k in range(9)]))
+        fits.append(centroids)
+    expected = max(fits, key=lambda centroids: (points @ centroids.T).amax(1).sum())
+    found = spherical_kmeans(points.float(), 9, restarts=3, iterations=iterations, seed=4)
+    torch.testing.assert_close(found, expected.float(), atol=1e-5, rtol=0)
 
 
 def test_the_engines_agree():

@@ -8,6 +8,7 @@ from sklearn.metrics.pairwise import cosine_similarity
 from sslbench.algorithms import neighbours
 from sslbench.algorithms import rows as engines
 from sslbench.algorithms.neighbours import nearest_neighbours, weighted_vote
+from sslbench.benchmarks.knn import KNN
 
 
 @pytest.mark.parametrize("engine", ["torch", "faiss"])
@@ -41,10 +42,30 @@ def test_votes_keep_their_ratios_at_any_temperature():
     assert weighted_vote(similarities, labels, 3, 1e-4).tolist() == [[0, 0, 1]]
 
 
-@pytest.mark.parametrize(("package", "notices"), [("faiss_gpu", 1), ("faiss_cpu", 0)])
-def test_the_gpu_extra_says_once_that_it_is_idle(package, notices, tmp_path, monkeypatch, capsys):
-    (tmp_path / f"{package}-1.0.dist-info").mkdir()
-    monkeypatch.setattr("sys.path", [str(tmp_path)])
-    engines._mention_idle_gpu_extra.cache_clear()
-    assert [engines.pick_engine("auto", torch.device("cpu")) for _ in range(2)] == ["torch"] * 2
-    assert capsys.readouterr().err.count("has no GPU to use") == notices
+@given(columns=st.integers(1, 700), k=st.integers(1, 9), levels=st.sampled_from([3, 10**6]))
+def test_selection_by_groups_equals_a_full_sort(columns, k, levels):
+    scores, k = np.random.default_rng(columns).integers(levels, size=(4, columns)), min(k, columns)
+    values, found = neighbours._largest(torch.tensor(scores).float(), k)
+    np.testing.assert_array_equal(np.sort(values), np.sort(scores)[:, -k:])
+    np.testing.assert_array_equal(np.take_along_axis(scores, found.numpy(), 1), values)
+    assert all(len(set(row)) == k for row in found.tolist())
+
+
+@pytest.mark.parametrize("gpus", [0, 1])
+def test_auto_stays_on_the_device_and_faiss_says_once_that_it_leaves(gpus, monkeypatch, capsys):
+    monkeypatch.setattr(pytest.importorskip("faiss"), "get_num_gpus", lambda: gpus)
+    engines._warn_of_faiss_on_cpu.cache_clear()
+    asked = ["auto", "faiss", "faiss"]
+    picked = [engines.pick_engine(engine, torch.device("cuda")) for engine in asked]
+    assert picked == ["torch", "faiss", "faiss"]
+    assert capsys.readouterr().err.count("sees no GPU") == 1 - gpus
+
+
+def test_two_builds_of_faiss_are_refused(tmp_path, monkeypatch):
+    pytest.importorskip("faiss")
+    for package in ("faiss_gpu", "faiss_cpu"):
+        (tmp_path / f"{package}-1.0.dist-info").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(ValueError, match="pip uninstall faiss-gpu faiss-cpu"):
+        KNN.Config(engine="faiss")
+    assert KNN.Config(engine="auto").engine == "auto"

@@ -88,6 +88,20 @@ def test_the_path_reaches_scikit_learns_minimum_from_any_start(blobs, classes, r
         np.testing.assert_allclose(found, fit.predict_proba(features.astype("f8")), atol=2e-4)
 
 
+@pytest.mark.parametrize("classes", [2, 5])
+def test_fewer_rows_than_columns_give_scikit_learns_answers_on_new_rows(classes):
+    random = np.random.default_rng(0)
+    labels = np.arange(20) % classes
+    rows = (random.normal(size=(classes, 50))[labels] + random.normal(5, 2, (20, 50))).astype("f4")
+    rows[-1] = rows[0]  # They span less than their number.
+    new = random.normal(5, 2, (30, 50)).astype("f4")
+    path = LogisticPath(rows, torch.tensor(labels), torch.device("cpu"))
+    for cost in (1e-4, 10, 0.1):
+        assert path.fit(cost, 1000)
+        expected = converged(cost).fit(rows.astype("f8"), labels).predict_proba(new.astype("f8"))
+        np.testing.assert_allclose(path.logits(new, classes).softmax(1), expected, atol=2e-4)
+
+
 def test_logistic_chooses_on_a_tenth_of_the_training_rows_and_refits_on_all(blobs, score_of):
     arrays = blobs(400, 300, classes=6)
     train, labels = arrays["train_features"], arrays["train_labels"]
