@@ -101,7 +101,11 @@ class Method(nn.Module):
         return [{"params": self.parameters()}]
 
     def adjust_optimizer_group(self, group: dict[str, Any], position: Position) -> None:
-        """Change the scheduled ``lr`` or ``weight_decay`` of one step. ``peak_lr`` is there too."""
+        """Change the scheduled ``lr`` or ``weight_decay`` of one step.
+
+        The group also has the schedule's ``start_lr``, ``peak_lr``, ``final_lr`` and
+        ``warmup_batches``.
+        """
 
     def backbones(self) -> dict[str, nn.Module]:
         """The backbones by branch, the evaluated one first: by default ``teacher``, ``student``."""

@@ -187,7 +187,9 @@ class Trainer:
         decay, scale = settings.weight_decay, declared.get("lr_scale", 1)
         if settings.final_weight_decay is not None:
             decay = warmup_cosine(*at, decay, settings.final_weight_decay)
-        group = {"weight_decay": decay} | declared | {"lr": lr * scale, "peak_lr": peak * scale}
+        rates = {"peak_lr": peak, "start_lr": settings.start_lr, "final_lr": settings.final_lr}
+        group = {"weight_decay": decay, "warmup_batches": warmup} | declared
+        group |= {name: rate * scale for name, rate in (rates | {"lr": lr}).items()}
         self.method.adjust_optimizer_group(group, position)
         return group
 
