@@ -165,8 +165,9 @@ def feature_width(backbone: nn.Module, sides: list[int]) -> int:
             features = backbone.eval()(torch.zeros(1, 3, side, side))
         except (AssertionError, RuntimeError) as error:
             raise UsageError(
-                f"The backbone cannot take images of {side} pixels ({error}). Set views.size and "
-                "views.local_size to sizes that it takes, or choose another recipe."
+                f"The backbone cannot take images of {side} pixels ({error}). Set views.size, "
+                "views.local_size and any of the method's own to sizes that it takes, or choose "
+                "another recipe."
             ) from error
         if not (isinstance(features, Tensor) and features.ndim == 2):
             found = (

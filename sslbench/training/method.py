@@ -22,6 +22,7 @@ class Setup:
         processes: how many take part in the run.
         batches_per_epoch: on each process; the images left over sit out that epoch.
         classes: how many the labels have, for a method that needs them; else 0.
+        sides: in pixels, of each tensor of ``batch.views``.
     """
 
     backbone: nn.Module
@@ -32,6 +33,7 @@ class Setup:
     batches_per_epoch: int
     epochs: int = 0
     classes: int = 0
+    sides: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,7 @@ def build_method(
     if not is_channels_last:
         backbone.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
     sizes = (plan.images, plan.batch_size, plan.processes, plan.batches_per_epoch, plan.epochs)
-    method = kind(config.method, Setup(backbone, width, *sizes, classes))
+    method = kind(config.method, Setup(backbone, width, *sizes, classes, tuple(sides)))
     if not method.backbones():
         raise UsageError(
             f"{kind.__name__} has no backbone to evaluate. Keep its Network as self.student, "
