@@ -20,7 +20,7 @@ from sslbench.training.method import Method
 from sslbench.training.optimizers import OptimizerSettings
 
 # Unless they are set, these stay out of a run's identity, which earlier runs then still share.
-_LATER_SETTINGS = ("optimizer.final_weight_decay",)
+_LATER_SETTINGS = ("optimizer.final_weight_decay", "optimizer.decay_biases")
 MethodConfigT = TypeVar("MethodConfigT", bound=Method.Config)
 _SHARED = Path(__file__).with_name("recipes.yaml")
 

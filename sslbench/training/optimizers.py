@@ -23,6 +23,8 @@ class OptimizerSettings(Settings):
     weight_decay: NonNegativeFloat = 1e-6
     final_weight_decay: NonNegativeFloat | None = None
     """Move the decay to this on a cosine, as DINO does with AdamW. None keeps it constant."""
+    decay_biases: bool | None = None
+    """If true, SGD and AdamW decay biases and norms too."""
     momentum: float = Field(default=0.9, ge=0, lt=1)
     trust: PositiveFloat = 0.001
     """The trust coefficient of the LARS variants."""
@@ -104,7 +106,7 @@ def build_optimizer(
     groups: list[dict[str, Any]], settings: OptimizerSettings
 ) -> tuple[torch.optim.Optimizer, list[dict[str, Any]]]:
     """The optimiser, and what was declared of each of its groups besides the weights."""
-    if settings.name in ("sgd", "adamw"):
+    if settings.name in ("sgd", "adamw") and not settings.decay_biases:
         groups = [part for group in groups for part in _exempt_from_decay(group)]
     declared = [{k: v for k, v in group.items() if k != "params"} for group in groups]
     bare = [{"params": group["params"]} for group in groups]
