@@ -2,6 +2,7 @@
 
 import math
 import time
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +15,7 @@ from sslbench.data.dataset import Split
 from sslbench.nn import Crops
 from sslbench.runtime import distributed
 from sslbench.runtime.devices import autocast, upcast
+from sslbench.runtime.errors import UsageError
 from sslbench.runtime.log import logger
 from sslbench.schema import COLLAPSED_SHARE
 from sslbench.training.batches import BatchStream, on_all_ranks
@@ -62,7 +64,7 @@ class Monitor:
         features = self._features(self._stream)
         evaluated = next(iter(features.values()))
         figures = {"embedding_rank": effective_rank(evaluated)}
-        if type(method).assign is not Method.assign:
+        with suppress(UsageError):  # The method has no prototypes, or none yet.
             figures |= _prototype_use(method, evaluated)
         if self._labels is not None:
             labels = torch.tensor(self._labels, dtype=torch.long, device=evaluated.device)
