@@ -59,9 +59,8 @@ class MemoryMethod(Method):
 
     def before_training(self, batches: Iterable[Batch]) -> None:
         for batch in batches:
-            # As in the official code, each view goes alone, so BatchNorm sees N images at a time.
-            views = batch.views[0].split(1)
-            self._remember(torch.cat([self._embed((view,)) for view in views]), batch)
+            embeddings = self.student.view_by_view(batch.global_views)
+            self._remember(F.normalize(upcast(embeddings), dim=-1), batch)
 
     def before_epoch(self, position: Position) -> None:
         indices = all_gather(self.memory_indices)
@@ -70,14 +69,11 @@ class MemoryMethod(Method):
             self.labels[head, indices] = all_gather(self.label(head, self.memory[head % 2]))
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        embeddings = self._embed(batch.views)
+        embeddings = F.normalize(upcast(self.student(batch.views)), dim=-1)
         self._remember(embeddings, batch)
         logits = torch.stack([inner_products(embeddings, head) for head in self.prototypes])
         labels = self.labels[:, batch.indices]
         return {"loss": deepcluster_loss(logits, labels, self.config.temperature)}
-
-    def _embed(self, views: tuple[Tensor, ...]) -> Tensor:
-        return F.normalize(upcast(self.student(views)), dim=-1)
 
     def _remember(self, embeddings: Tensor, batch: Batch) -> None:
         start = batch.position.batch_in_epoch * len(batch.indices)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from sslbench.algorithms.euclidean_kmeans import euclidean_kmeans
 from sslbench.algorithms.feature_maps import feature_maps, patch_tokens
 from sslbench.algorithms.kmeans import distributed_kmeans
 from sslbench.algorithms.sinkhorn import balanced_labels, sinkhorn
@@ -21,8 +22,9 @@ from sslbench.runtime.distributed import all_gather, all_mean, all_sum, broadcas
 __all__ = [
     "Crops", "Network", "Position", "all_gather", "all_mean", "all_sum", "balanced_labels",
     "broadcast", "cross_entropy_over_pairs", "dino_head", "distributed_kmeans", "enqueue",
-    "feature_maps", "freeze", "full_precision", "inner_products", "mlp", "pair_weights",
-    "patch_tokens", "rank", "renormalize", "sinkhorn", "step_decay", "upcast", "warmup_cosine",
+    "euclidean_kmeans", "feature_maps", "freeze", "full_precision", "inner_products", "mlp",
+    "pair_weights", "patch_tokens", "rank", "renormalize", "sinkhorn", "step_decay", "upcast",
+    "warmup_cosine",
 ]  # fmt: skip
 
 
@@ -127,6 +129,10 @@ class Network(nn.Module):
         features = torch.cat([self.backbone(group.flatten(0, 1)) for group in views])
         embeddings: Tensor = self.head(features)
         return embeddings.view(-1, views[0].shape[1], embeddings.shape[1])
+
+    def view_by_view(self, views: Sequence[Tensor]) -> Tensor:
+        """Embeddings (V, N, D) from one pass for each view, so BatchNorm sees N images at a time."""
+        return torch.cat([self([view]) for group in views for view in group.split(1)])
 
     def scores(self, embeddings: Tensor) -> Tensor:
         """Inner products (..., K) of embeddings (..., D) with the normalised prototypes."""
