@@ -16,6 +16,7 @@ SCHEMA = 1
 RESAMPLES = 200
 COLLAPSED_SHARE = 0.9
 """Training has collapsed when one prototype takes more than this share of the images."""
+USED_LABELS = "trained with labels"
 
 # Bounded, so that no variance or axis overflows.
 Number = Annotated[float, Field(gt=-1e100, lt=1e100)]
@@ -200,6 +201,11 @@ class Model(_Record):
     budget: Budget | None = _later(None)
     local_views: int | None = _later(None)
     history: list[dict[str, Number | None]] | None = None
+
+    @property
+    def used_labels(self) -> bool:
+        """Whether it was trained here with labels. Its caveat says so, in an export too."""
+        return USED_LABELS in (self.caveat or "").split(", and ")
 
     @property
     def has_collapsed(self) -> bool:

@@ -15,7 +15,7 @@ from rich.console import Console
 from sslbench.reporting import FORMATS, SUFFIXES, formats
 from sslbench.reporting.protocols import find_protocols, unfinished_notes
 from sslbench.reporting.published import attach_published
-from sslbench.reporting.rows import add_budgets, group_seeds, make_rows, read_results
+from sslbench.reporting.rows import add_budgets, group_seeds, make_rows, mark_ceilings, read_results
 from sslbench.reporting.statistics import judge, summarise
 from sslbench.reporting.table import Column, Protocol, Table
 from sslbench.runtime.errors import UsageError, unknown_name
@@ -99,6 +99,7 @@ def _build_table(
         notes += seed_notes
     if baseline is not None and baseline not in (names := [row.name for row in rows]):
         raise unknown_name("baseline", baseline, {*names, *results})
+    mark_ceilings(rows)
     for column in columns:
         judge(column, rows, baseline)
     notes += summarise(columns, rows)

@@ -138,13 +138,15 @@ def lay_out(table: Table) -> Layout:
     group_sizes = {len(row.runs) for row in table.rows if row.runs}
     measured = [_scores(row, noted, footnotes, len(group_sizes) > 1) for row in table.rows]
     others = [row for row in table.rows if table.baseline not in (None, row.name)]
+    ranked = sum(not row.is_ceiling for row in table.rows)
     sections = {
+        "Trained with labels, not ranked": measured[ranked:],
         "": [Line(Entry("median 95% CI"), [_margin(column, table.rows) for column in noted])],
         f"Difference from {table.baseline}, ± its 95% interval": _lines(others, table, _difference),
         "Measured minus published": _lines(table.rows, table, _gap),
         "Published, not measured here": [_scores(row, noted, footnotes) for row in table.published],
     }
-    layout = Layout(headings, [("", measured)], [])
+    layout = Layout(headings, [("", measured[:ranked])], [])
     for title, lines in sections.items():
         if filled := [line for line in lines if any(e.value is not None for e in line.entries)]:
             layout.sections.append((title, filled))
@@ -241,8 +243,9 @@ def _legend(layout: Layout, table: Table, group_sizes: set[int]) -> list[str]:
     has_lower = any(column.direction < 0 for column in table.shown)
     best, worse = ("best", "worse") if has_lower else ("highest", "lower")
     meanings = {"*": best, "=": "tied with it", "?": "cannot be tested"}
+    others = "ranked" if any(row.is_ceiling for row in table.rows) else "measured"
     unmarked = (
-        f" The column's other measured scores are significantly {worse} (paired tests, 5%, "
+        f" The column's other {others} scores are significantly {worse} (paired tests, 5%, "
         "Holm-corrected)."
     )
     notes = []

@@ -29,6 +29,7 @@ _HISTORY = {
 
 def to_html(table: Table) -> str:
     layout = lay_out(table)
+    ranked = [row for row in table.rows if not row.is_ceiling]
     return render_page(
         "report.html",
         table=table,
@@ -39,8 +40,8 @@ def to_html(table: Table) -> str:
         sweep_plots=list(_sweep_plots(table)),
         training_plots=list(_training_plots(table)),
         place={row: place for place, row in enumerate(table.rows)},
-        matrix_rows=table.rows[:_MOST_IN_MATRIX],
-        matrix=head_to_head(table.columns, table.rows, _MOST_IN_MATRIX),
+        matrix_rows=ranked[:_MOST_IN_MATRIX],
+        matrix=head_to_head(table.columns, ranked, _MOST_IN_MATRIX),
         describe=describe,
         short_hash=short_hash,
     )

@@ -168,6 +168,13 @@ def _mean(metrics: list[Metric]) -> Cell:
     return Cell(mean, seeds, stdev(seeds))
 
 
+def mark_ceilings(rows: list[Row]) -> None:
+    """Models that were all trained with labels are ranked like any others."""
+    supervised = [row for row in rows if row.models[0].used_labels]
+    for row in supervised:
+        row.is_ceiling = len(supervised) < len(rows)
+
+
 def add_budgets(rows: list[Row]) -> None:
     """Give rows what their training spent, and a footnote where that makes them unequal."""
     for row in rows:

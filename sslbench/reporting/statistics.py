@@ -80,18 +80,21 @@ def _test(pairs: list[_Pair], family: int) -> dict[_Pair, Difference]:
 def judge(column: Column, rows: list[Row], baseline: str | None) -> None:
     """Fill in each cell's standing, and its difference from the baseline or the leader."""
     cells = {row.name: cell for row, cell in column.cells(rows).items()}
+    ranked = {row.name: cell for row, cell in column.cells(_ranked(rows)).items()}
+    for name in cells.keys() - ranked.keys():
+        cells[name].standing = "unranked"
     tests: dict[_Pair, Difference] = {}
-    if column.direction and len(cells) > 1:
-        are_equal = len({cell.metric.value for cell in cells.values()}) == 1
-        for cell in cells.values():
+    if column.direction and len(ranked) > 1:
+        are_equal = len({cell.metric.value for cell in ranked.values()}) == 1
+        for cell in ranked.values():
             cell.standing = "untested"
             cell.is_doubtful |= are_equal
-        if sound := [name for name, cell in cells.items() if not cell.is_collapsed]:
+        if sound := [name for name, cell in ranked.items() if not cell.is_collapsed]:
             column.reference, leader = sound[0], cells[sound[0]]
             leader.standing = "best"
             # The leader is picked after the fact, so any of the pairs could have been tested.
-            family = math.comb(len(cells), 2)
-            tests = _test([(cell, leader) for cell in cells.values()], family)
+            family = math.comb(len(ranked), 2)
+            tests = _test([(cell, leader) for cell in ranked.values()], family)
             for (cell, _), test in tests.items():
                 cell.standing = "worse" if test.is_significant else "tied"
             for row in rows:
@@ -105,6 +108,10 @@ def judge(column: Column, rows: list[Row], baseline: str | None) -> None:
         for cell in cells.values():
             cell.difference = cell.metric.value - reference.metric.value
             cell.test = tests.get((cell, reference))
+
+
+def _ranked(rows: list[Row]) -> list[Row]:
+    return [row for row in rows if not row.is_ceiling]
 
 
 def _note_weak_tie(row: Row, column: Column, leader: Cell, family: int) -> None:
@@ -128,16 +135,19 @@ def summarise(columns: list[Column], rows: list[Row]) -> list[str]:
     if len(shared) < 2:
         scored = (shared or [column for column in columns if column.is_shown])[0].cells(rows)
         rows[:] = [*scored, *(row for row in rows if row not in scored)]
+        rows.sort(key=lambda row: row.is_ceiling)
         why = "No average, as fewer than two of these scores can be compared across all models."
         return [] if shared == counted else [why]
     percentages = [column for column in shared if (column.unit, column.direction) == ("%", 1)]
-    ranks = {column: _ranks(column, rows) for column in shared}
+    ranked = _ranked(rows)
+    ranks = {column: _ranks(column, ranked) for column in shared}
     for row in rows:
         if len(percentages) > 1:
             row.average = _mean_over_tasks({c: row.cells[c].metric.value for c in percentages})
-        if len(rows) > 1:
+        if len(ranked) > 1 and not row.is_ceiling:
             row.mean_rank = _mean_over_tasks({column: ranks[column][row] for column in shared})
     rows.sort(key=lambda row: (row.mean_rank or 0) if row.average is None else -row.average)
+    rows.sort(key=lambda row: row.is_ceiling)
 
     note = "Averages and mean ranks weigh each benchmark and dataset alike, and are not tested."
     if percentages != shared:

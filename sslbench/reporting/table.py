@@ -108,7 +108,7 @@ class Cell:
     spread: float | None = None
     is_collapsed: bool = False
     is_doubtful: bool = False
-    standing: Literal["best", "tied", "worse", "untested"] | None = None
+    standing: Literal["best", "tied", "worse", "untested", "unranked"] | None = None
     difference: float | None = None
     test: Difference | None = None
     published: float | None = None
@@ -127,7 +127,11 @@ class Cell:
 
 @dataclass(eq=False)
 class Row:
-    """A model, a group of seeds, one run of such a group, or a published model."""
+    """A model, a group of seeds, one run of such a group, or a published model.
+
+    Attributes:
+        is_ceiling: it was trained with labels and others were not, so it is not ranked.
+    """
 
     name: str
     kind: Literal["model", "group", "run", "published"]
@@ -137,6 +141,7 @@ class Row:
     average: float | None = None
     mean_rank: float | None = None
     budget: Budget | None = None
+    is_ceiling: bool = False
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -163,7 +168,7 @@ class Row:
 
 @dataclass
 class Table:
-    """``rows`` are measured, and ordered best first. ``columns`` include those not shown."""
+    """``rows`` are measured: the best first, with ceilings last. Not all ``columns`` are shown."""
 
     columns: list[Column]
     rows: list[Row]

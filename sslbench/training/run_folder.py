@@ -19,6 +19,7 @@ from sslbench.runtime.distributed import rank
 from sslbench.runtime.errors import UsageError
 from sslbench.runtime.files import PARTIAL_SUFFIX, atomic_path, make_folder, write_text
 from sslbench.runtime.settings import read_yaml
+from sslbench.schema import USED_LABELS
 from sslbench.training.config import Config
 from sslbench.training.method import Method
 
@@ -29,7 +30,7 @@ def describe(method: Method, config: Config) -> dict[str, Any]:
     """The entries with which a checkpoint is evaluated, and its method rebuilt."""
     prefixes = {module: f"{name}." for name, module in method.named_modules()}
     crops = method.choose_views(config.method, config.views.crops)
-    caveats = [method.caveat, "trained with labels" if method.needs_labels else None]
+    caveats = [method.caveat, USED_LABELS if method.needs_labels else None]
     return {
         "format": OWN_FORMAT,
         "version": OWN_VERSION,
