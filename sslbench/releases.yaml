@@ -177,9 +177,11 @@ triplet-940ep:
 mira-800ep:
   description: MIRA, ResNet-50, 800 epochs, two views
   url: https://www.dropbox.com/s/m5nepxvp4dkh8bo/mira-800ep.pth.tar?dl=1
+  published: {method: MIRA, epochs: 800, multicrop: false}
 mira-400ep:
   description: MIRA, ResNet-50, 400 epochs, multi-crop
   url: https://www.dropbox.com/s/vygli69xu6x4vlo/mira-mc-400ep.pth.tar?dl=1
+  published: {method: MIRA, epochs: 400, multicrop: true}
 coke-1view:
   description: CoKe, ResNet-50, one view
   url: https://drive.google.com/file/d/1VZQlGInbSwytn5Y6KpYTQj5eQUqfSPTR
@@ -190,11 +192,13 @@ coke-2view:
   url: https://drive.google.com/file/d/1PMBwwSlqa0qrDCR_40XzptHBv8Wsat9p
   file: coke-2view.pth.tar
   browser: true
+  published: {method: CoKe, epochs: 1000, multicrop: false}
 coke-multicrop:
   description: CoKe, ResNet-50, multi-crop
   url: https://drive.google.com/file/d/11z7UHtshY3USR0MsVICKubYzPwfFd7bV
   file: coke-multicrop.pth.tar
   browser: true
+  published: {method: CoKe, epochs: 800, multicrop: true}
 byol-1000ep:
   description: BYOL, ResNet-50, 1000 epochs, as converted by ajtejankar/byol-convert
   url: https://drive.google.com/file/d/1nwaOpgmjpiOxJez7gUKQmYEiQIJe5Yss

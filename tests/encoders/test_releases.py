@@ -1,17 +1,16 @@
 import argparse
-import csv
 import subprocess
 import sys
 import threading
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
-from importlib.resources import files
 
 import pytest
 
 from sslbench import RunError, UsageError, load_encoder
 from sslbench.encoders.loading import read_settings
 from sslbench.releases import RELEASES, release_path
+from sslbench.reporting.published import sources
 
 SWAV = "swav-800ep"
 
@@ -68,8 +67,8 @@ def test_a_file_with_a_releases_name_gets_a_hint_that_works(shallow, saved, caps
 
 
 def test_releases_have_valid_settings_and_rows_of_published_scores():
-    table = (files("sslbench.benchmarks") / "published/carp.csv").read_text(encoding="utf-8")
-    rows = {(r["method"], r["epochs"], r["multicrop"]) for r in csv.DictReader(table.splitlines())}
+    lines = [line for source in sources() for line in source.lines if "epochs" in line]
+    rows = {(line["method"], line["epochs"], line["multicrop"]) for line in lines}
     for name, release in RELEASES.items():
         assert read_settings(release.settings).keys() == release.settings.keys()
         assert release.url.startswith("https://")

@@ -144,3 +144,16 @@ def test_a_carp_file_gets_the_row_of_the_views_that_it_had(result, score, words,
     result("mine", score(80, **KNN), release="carp-400ep", local_views=local_views)
     expected = f"is to {twin} (published)." if twin else "had multi-crop could not be checked."
     assert expected in words("--published")
+
+
+@pytest.mark.parametrize(
+    ("release", "value"),
+    [("coke-multicrop", 76.4), ("mira-800ep", 74.1), ("obow-200ep", 73.8), ("pcl-v2-200ep", 67.6)],
+)
+def test_a_rivals_release_stands_beside_its_authors_score(result, score, by_model, release, value):
+    settings = {"epochs": 100, "momentum": 0.9, "augment": True, "min_area": 0.08, "flip": 0.5}
+    linear = score({"top1": 70}, "linear", "imagenet", settings=settings, coverage="complete")
+    result("mine", linear, release=release)
+    found = by_model("--published")["mine"]
+    assert found["gap"] == pytest.approx(70 - value)
+    assert "README" in found["source"]
