@@ -17,9 +17,12 @@ cpu:
   epochs: {images_seen: 4.0e+5, least: 2, most: 200}
   method:
     prototypes: {per_image: 0.03, least: 4, most: 64}
-    temperature: 0.1
+    # So short a run needs softer predictions, and firmer labels.
+    temperature: 0.2
+    label_weight: 0.5
     hidden_width: 256
     embedding_width: 64
 
 tiny:
   epochs: {images_seen: 3.6e+4, least: 2, most: 30}
+  method.prototypes: {per_image: 0.03, least: 4, most: 16}

@@ -34,7 +34,8 @@ cpu:
   method:
     prototypes: {per_image: 0.03, least: 2, most: 128}
     queue_length: {per_image: 0.25, least: 2, most: 1024}
-    teacher_momentum: 0.9
+    # With a quicker teacher, the student learns only to move away from the queue's older keys.
+    teacher_momentum: 0.99
     kmeans_iterations: 10
     kmeans_restarts: 1
     hidden_width: 256

@@ -16,8 +16,13 @@ METHODS = {
     "sela-v2": {"method.prototypes": 5},
     "dino": {},
     "simclr": {},
+    "pcl-v2": {"method.warmup_share": 0.5},
+    "mira": {},
+    "coke": {},
+    "obow": {"method.patches": 2},
+    "supervised": {},
 }
-SMALL = {"batch_size": 8, "epochs": 2, "views.local_views": 1, "method.hidden_width": 16}
+SMALL = {"batch_size": 8, "epochs": 2, "views.local_views": 1}
 
 
 @pytest.fixture(params=METHODS)
@@ -49,7 +54,8 @@ def arguments(images):
     """`arguments("swav", {"epochs": 1}, out="run")` gives those of a run of eight steps."""
 
     def build(method="carp", set=None, **others):
-        settings = SMALL | METHODS.get(method, {}) | (set or {})
+        narrow = {} if method == "supervised" else {"method.hidden_width": 16}
+        settings = SMALL | narrow | METHODS.get(method, {}) | (set or {})
         defaults = {"data": images, "recipe": "tiny", "out": "run", "device": "cpu"}
         return {"method": method, "set": settings} | defaults | others
 

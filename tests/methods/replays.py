@@ -1,0 +1,174 @@
+"""The golden steps of PCL, MIRA, CoKe and OBoW, on this process's share of each batch.
+
+Each function gives its outputs under the golden file's names. Under torchrun, this file saves them
+as RANK.pt, and then trains the runs of job.pt.
+"""
+
+from unittest.mock import patch
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import sslbench
+from sslbench import Batch, Position, Setup
+from sslbench.methods import coke as coke_module
+from sslbench.methods import obow as obow_module
+from sslbench.methods.mira import mira_loss, mira_targets
+from sslbench.methods.pcl_v2 import Clustering, PCLv2
+from sslbench.nn import euclidean_kmeans
+from sslbench.runtime import distributed
+from sslbench.runtime.distributed import all_gather, all_mean, rank, world_size
+
+
+def share(tensor, dim=0):
+    return tensor.chunk(world_size(), dim)[rank()].clone()
+
+
+def whole(tensor, dim=0):
+    return all_gather(tensor.detach().movedim(dim, 0)).movedim(0, dim)
+
+
+def gradient(loss, inputs, dim=0):
+    """Of all processes' inputs, as DDP's averaging makes it."""
+    return whole(torch.autograd.grad(loss, inputs, retain_graph=True)[0], dim) / world_size()
+
+
+def setup(images, batch, backbone=None, sides=()):
+    return Setup(backbone or nn.Identity(), 8, images, batch, world_size(), 1, 3, sides=sides)
+
+
+def pcl(case):
+    queries = share(case["queries"]).requires_grad_()
+    heads, (rows, width) = range(len(case["assignments"])), case["queue_before"].shape
+    config = PCLv2.Config(
+        prototypes=2, temperature=case["temperature"], queue_length=rows, embedding_width=width
+    )
+    method = PCLv2(config, setup(len(case["features"]), len(queries))).to(queries.dtype)
+    method.student.head = method.teacher.head = nn.Identity()
+    # The official queue is a ring, and ours has its newest rows first.
+    method.queue = case["queue_before"].roll(-case["pointer_before"], 0).roll(-len(case["keys"]), 0)
+    for h in heads:
+        head = method.heads[h] = Clustering(1, 1, 1)
+        head.prototypes, head.concentrations = case[f"prototypes_{h}"], case[f"concentration_{h}"]
+        head.labels, drawn = case["assignments"][h], case["negatives"][h]
+        head.draw_negatives = lambda *_, drawn=drawn: (drawn, drawn >= 0)
+    views, indices = torch.stack([queries, share(case["keys"])]), share(case["indices"])
+    terms = method(Batch((views,), indices, Position(2, 1, 3)))
+    found = {
+        "instance_loss": all_mean(terms["instance"]),
+        "grad_queries_warmup": gradient(terms["instance"], queries),
+        "queue_after": method.queue.roll(case["pointer_before"], 0),
+    }
+    if world_size() == 1:  # The prototypes' loss depends on the split.
+        losses = [head(F.normalize(queries), indices, rows) for head in method.heads]
+        found |= {"loss": terms["loss"], "grad_queries": gradient(terms["loss"], queries)}
+        found["prototype_losses"] = torch.stack(losses)
+    return found
+
+
+def mira(case):
+    student, teacher = share(case["student_logits"], 1), share(case["teacher_logits"], 1)
+    targets = mira_targets(teacher, case["teacher_temperature"], case["beta"], case["iterations"])
+    loss = mira_loss(student.requires_grad_(), targets, case["student_temperature"])
+    found = {"targets": whole(targets, 1), "grad_student_logits": gradient(loss, student, 1)}
+    return found | {"loss": all_mean(loss)}
+
+
+def coke(case, views=4):
+    suffix, size = "" if views == 4 else "_2view", case["batch_size"]
+    epochs, _, images, width = case["projections"].shape
+    settings = {key: case[key] for key in coke_module.CoKe.Config.model_fields if key in case}
+    config = coke_module.CoKe.Config(hidden_width=2, **settings)
+    method = coke_module.CoKe(config, setup(images, size))
+    for h in range(3):
+        centers = case[f"centers_before_{h}"]
+        method.heads[h] = coke_module.OnlineKMeans(len(centers), width, images).to(centers.dtype)
+        method.heads[h].centers.copy_(centers)
+    found = {}
+
+    def keep(name, tensor):
+        found.setdefault(name, []).append(tensor.detach().clone())
+
+    for epoch in range(epochs):
+        method.before_epoch(Position(epoch, 1, epochs))
+        for rows in torch.arange(images).split(size):
+            # The official rate is the same for the short batch, and ours is for 1,024 images.
+            rate = {"dual_lr": case["dual_lr"] * 1024 / len(rows)}
+            method.config, own = config.model_copy(update=rate), share(rows)
+            inputs = {
+                name: case[name][epoch][:views, own].requires_grad_()
+                for name in ("projections", "predictions")
+            }
+            with patch.object(coke_module, "coke_loss", wraps=coke_module.coke_loss) as spy:
+                loss = method.cluster_and_predict(*inputs.values(), case["indices"][epoch, own])
+            keep(f"loss{suffix}", all_mean(loss))
+            keep("labels", whole(torch.stack([call.args[1] for call in spy.mock_calls]), 1))
+            for name, tensor in inputs.items():
+                keep(f"grad_{name}{suffix}", gradient(loss, tensor, 1))
+            for h, head in enumerate(method.heads):
+                for name in ("centers", "duals", "counts"):
+                    keep(f"{name}_after_{h}", getattr(head, name))
+        keep("assignments_after", torch.stack([head.labels for head in method.heads]))
+    for name, parts in found.items():
+        if name.startswith(("labels", "grad")):
+            found[name] = torch.stack(torch.cat(parts, 1).chunk(epochs, 1))
+        else:
+            found[name] = torch.stack(parts).view(case[name].shape)
+    return found
+
+
+def obow(case):
+    names = ("crop_features", "patch_features")
+    inputs = {name: share(case[name]).requires_grad_() for name in names}
+    maps = [share(case[f"teacher_maps_{level}"]) for level in range(2)]
+    settings = {key: case[key] for key in ("inverse_temperature", "kappa")}
+    config = obow_module.OBoW.Config(prototypes=2, patches=0, **settings)
+    windows = torch.tensor([(level.shape[-1] - 4) ** 2 for level in maps])
+    tensors = {"weight1": "first.weight", "weight2": "second.weight", "bias2": "second.bias"}
+    tensors |= {"bn_gain": "norm.weight", "bn_bias": "norm.bias"}
+    with patch.object(obow_module, "feature_maps", lambda *_: (None, maps)):
+        method = obow_module.OBoW(config, setup(9, len(maps[0]), sides=(9,))).to(maps[0].dtype)
+        method._lots = lambda *_: share((case["positions"].T + 0.5) / windows)
+        for n, level in enumerate(method.levels):
+            # The official queue is a ring, and ours has its newest rows first.
+            turn = int(case["pointer_before"][n]) + len(case["positions"].T)
+            level.words = case[f"vocabulary_before_{n}"].roll(-turn, 0)
+            level.mean_distance.fill_(case["mean_distance_before"][n])
+            for name, own in tensors.items():
+                level.get_parameter(own).data = case[f"{name}_{n}"]
+            level.bags_of_words = recording(level, level.bags_of_words, turn)
+        views = [tensor.transpose(0, 1) for tensor in inputs.values()]
+        loss = method(Batch((views[0], *views), None, Position(0, 1, 3)))["loss"]
+    found = {f"grad_{name}": gradient(loss, tensor) for name, tensor in inputs.items()}
+    found["mean_distance_after"] = torch.stack([level.mean_distance for level in method.levels])
+    loss.backward()
+    for n, level in enumerate(method.levels):
+        found[f"targets_{n}"] = level.bags
+        found[f"vocabulary_after_{n}"] = level.words.roll(int(case["pointer_before"][n]), 0)
+        for name, own in tensors.items():
+            found[f"grad_{name}_{n}"] = all_mean(level.get_parameter(own).grad)
+    return found | {"loss": all_mean(loss)}
+
+
+def recording(level, bags_of_words, turn):
+    def record(maps):
+        bags = bags_of_words(maps)
+        level.bags = whole(bags).roll(turn, 1)
+        return bags
+
+    return record
+
+
+def kmeans(case):
+    torch.manual_seed(rank())
+    return euclidean_kmeans(case["features"][:-1], 20, iterations=3, restarts=3)
+
+
+if __name__ == "__main__":
+    distributed.start("cpu")
+    job = torch.load("job.pt", weights_only=False)
+    found = {name: globals()[name](case) for name, case in job["golden"].items()}
+    torch.save(found | {"kmeans": kmeans(job["golden"]["pcl"])}, f"{rank()}.pt")
+    for arguments in job["runs"]:
+        sslbench.train(**arguments)

@@ -1,0 +1,136 @@
+"""PCL, MIRA, CoKe and OBoW against the official code's outputs, and two processes against one."""
+
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import sslbench
+from sslbench import Method
+from sslbench.methods.pcl_v2 import Clustering
+from sslbench.runtime import plugins
+from sslbench.runtime.settings import merge, validate
+from sslbench.training.batches import Plan
+from sslbench.training.config import config_type, recipe_values
+from sslbench.training.trainer import Trainer, build_method
+
+SCRIPT = Path(__file__).with_name("replays.py")
+REPLAYS = runpy.run_path(str(SCRIPT))
+FILES = ["pcl", "mira", "coke", "obow"]
+both_precisions = pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+
+# PCL's batch has its own prototypes among the negatives, so only its warm-up is the same. The
+# others that are left out start k-means from the first process's images, or keep a queue each.
+ALIKE = {
+    "carp": {},
+    "carl": {},
+    "swav": {},
+    "sela-v2": {"method.prototypes": 5},
+    "dino": {},
+    "simclr": {},
+    "pcl-v2": {"method.warmup_share": 1, "method.batch_norm_images": 4, "batch_norm_group": 1},
+    "mira": {},
+    "coke": {},
+    "obow": {"method.patches": 2},
+    "supervised": {},
+}
+
+
+def at_official_precision(case):
+    """For outputs that the official code rounds to float32."""
+    case.atol, case.rtol = 1e-6, 1e-4
+    return case
+
+
+@pytest.mark.golden
+@both_precisions
+@pytest.mark.parametrize("name", FILES)
+def test_loss_gradients_and_state(golden_case, name, dtype):
+    case = golden_case(name, dtype)
+    (at_official_precision(case) if name == "coke" else case).check(**REPLAYS[name](case))
+
+
+@pytest.mark.golden
+@both_precisions
+def test_coke_with_two_views(golden_case, dtype):
+    case = at_official_precision(golden_case("coke", dtype))
+    case.check(**REPLAYS["coke"](case, views=2))
+
+
+@pytest.mark.golden
+@both_precisions
+def test_pcls_prototypes_and_concentrations(golden_case, dtype):
+    case = at_official_precision(golden_case("pcl", dtype))
+    for h, labels in enumerate(case["assignments"]):
+        centroids = case[f"centroids_{h}"]
+        head = Clustering(*centroids.shape, len(labels)).to(dtype)
+        head.store(case["features"], centroids, labels, case["temperature"])
+        case.check(
+            **{f"prototypes_{h}": head.prototypes, f"concentration_{h}": head.concentrations}
+        )
+
+
+@pytest.mark.golden
+@pytest.mark.parametrize("file", FILES)
+def test_the_imagenet_recipe_has_the_official_schedule(golden_case, file):
+    case, name = golden_case(file, torch.float64), "pcl-v2" if file == "pcl" else file
+    kind = plugins.load("method", name, Method)
+    small = recipe_values(kind, "tiny", 40)
+    optimizer = recipe_values(kind, "imagenet", 40)["optimizer"] | {"scale_lr": False}
+    optimizer |= {
+        key: case[key] for key in ("start_lr", "final_lr", "warmup_epochs") if key in case
+    }
+    run = {"method.name": name, "data": "", "recipe": "", "optimizer.lr": case["base_lr"]}
+    config = validate(config_type(kind), merge(small | {"optimizer": optimizer}, run))
+    plan = Plan(40, 8, 1, 1, case["epochs"], case["steps_per_epoch"])
+    trainer = Trainer(build_method(kind, config, plan), config, plan, torch.device("cpu"))
+    positions = list(map(plan.position, range(plan.steps)))
+    case.check(lr_values=torch.from_numpy(np.array(list(map(trainer.learning_rate, positions)))))
+    if name == "mira":
+        method = trainer.method
+        betas = {"start_beta": case["beta_start"], "final_beta": case["beta_end"]}
+        method.config = method.config.model_copy(update=betas)
+        case.check(beta_values=torch.from_numpy(np.array(list(map(method.beta, positions)))))
+
+
+@pytest.fixture(scope="module")
+def runs(noise):
+    small = {"batch_size": 8, "epochs": 2, "views.local_views": 1, "precision": "fp64"}
+    shared = {"data": noise, "recipe": "tiny", "device": "cpu"}
+    return {m: shared | {"method": m, "set": small | own, "out": m} for m, own in ALIKE.items()}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, golden_case, torchrun, runs):
+    folder = tmp_path_factory.mktemp("torchrun")
+    cases = {name: dict(golden_case(name, torch.float64)) for name in FILES}
+    torch.save({"golden": cases, "runs": list(runs.values())}, folder / "job.pt")
+    torchrun(folder, SCRIPT)
+    return folder
+
+
+@pytest.mark.golden
+@pytest.mark.parametrize("name", FILES)
+def test_both_of_two_processes_have_the_official_outputs(folder, golden_case, name):
+    case = golden_case(name, torch.float64)
+    for rank in range(2):
+        found = torch.load(folder / f"{rank}.pt")[name]
+        (at_official_precision(case) if name == "coke" else case).check(**found)
+
+
+def test_two_processes_find_the_clusters_of_one(folder, golden_case):
+    expected = REPLAYS["kmeans"](golden_case("pcl", torch.float64))
+    for rank in range(2):
+        torch.testing.assert_close(torch.load(folder / f"{rank}.pt")["kmeans"], expected)
+
+
+@pytest.mark.parametrize("method", ALIKE)
+def test_two_processes_end_with_the_weights_of_one(folder, runs, method):
+    two = torch.load(folder / method / "checkpoint.pth")["model"]
+    one = torch.load(sslbench.train(**runs[method]))["model"]
+    own = {"sela-v2": "memory", "pcl-v2": ("running_", "num_batches")}.get(method, ())
+    shared = [name for name in one if not name.rpartition(".")[2].startswith(own)]
+    found, expected = ({name: state[name] for name in shared} for state in (two, one))
+    torch.testing.assert_close(found, expected, atol=1e-8, rtol=1e-6)
