@@ -1,5 +1,6 @@
 imagenet:
   batch_size: 256
+  batch_norm_group: 1
   views:
     local_views: 0
     interpolation: bilinear
@@ -21,6 +22,7 @@ folder:
     teacher_momentum: 0.99
 
 cifar:
+  batch_norm_group: 1
   method: *few
   views: {area: [0.2, 1.0], saturation: 0.4, solarize: [0, 0, 0]}
   optimizer:
@@ -31,6 +33,7 @@ cifar:
     decay_biases: true
 
 cpu:
+  batch_norm_group: 1
   method:
     prototypes: {per_image: 0.03, least: 2, most: 128}
     queue_length: {per_image: 0.25, least: 2, most: 1024}

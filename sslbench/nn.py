@@ -135,8 +135,10 @@ class Network(nn.Module):
         return embeddings.view(-1, views[0].shape[1], embeddings.shape[1])
 
     def view_by_view(self, views: Sequence[Tensor]) -> Tensor:
-        """Embeddings (V, N, D) from one pass for each view, so BatchNorm sees N images at a time."""
-        return torch.cat([self([view]) for group in views for view in group.split(1)])
+        """Embeddings (V, N, D), each view with BatchNorm statistics of its own, in the head too."""
+        images = [view for group in views for view in group]
+        features = backbone_features([self.backbone] * len(images), images)
+        return torch.stack([self.head(own) for own in features])
 
     def scores(self, embeddings: Tensor) -> Tensor:
         """Inner products (..., K) of embeddings (..., D) with the normalised prototypes."""

@@ -30,7 +30,7 @@ ALIKE = {
     "sela-v2": {"method.prototypes": 5},
     "dino": {},
     "simclr": {},
-    "pcl-v2": {"method.warmup_share": 1, "method.batch_norm_images": 4, "batch_norm_group": 1},
+    "pcl-v2": {"method.warmup_share": 1, "method.batch_norm_images": 4},
     "mira": {},
     "coke": {},
     "obow": {"method.patches": 2},

@@ -144,7 +144,7 @@ def test_state_at_imagenets_size_is_what_the_manual_says(name, views, megabytes)
     crops = kind.choose_views(config.method, config.views.crops)
     assert [(crop.count, crop.size) for crop in crops] == views
     with torch.device("meta"):
-        method = build_method(kind, config, Plan.of(config, IMAGENET, torch.device("cuda"), 8))
+        method = build_method(kind, config, Plan.of(config, IMAGENET, 8, 128))
     state = [b for key, b in method.named_buffers() if not key.startswith(("student", "teacher"))]
     assert round(sum(buffer.nbytes for buffer in state) / 1e6) == megabytes
 
@@ -325,6 +325,6 @@ def test_obows_teacher_sees_the_centre_and_at_most_a_flip(name, flip):
 
 def test_obows_cifar_recipe_has_maps_that_are_large_enough():
     kind, config = recipe("obow", "cifar", 50000)
-    method = build_method(kind, config, Plan.of(config, 50000, torch.device("cuda"), 1))
+    method = build_method(kind, config, Plan.of(config, 50000, 1, 256))
     assert [level.words.shape[1] for level in method.levels] == [128, 256]
     assert method.patch_size == 14
