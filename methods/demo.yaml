@@ -1,2 +1,2 @@
-# What `sslbench demo` trains, in order.
-methods: [carp, carl, swav, deepcluster-v2, sela-v2, dino, simclr]
+# What `sslbench demo` trains, in order. It must take under three minutes on two cores.
+methods: [carp, swav, deepcluster-v2, dino, mira, simclr, supervised]

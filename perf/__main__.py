@@ -9,13 +9,16 @@ from perf import runner
 
 def _rows() -> dict[str, runner.Row]:
     """Imported late, because numerical libraries read their thread counts as they load."""
-    from perf import carp, commands, epoch, features, growth, kmeans, knn, logistic, svm, views
+    from perf import (
+        carp, commands, epoch, family, features, growth, kmeans, knn, logistic, svm, views,
+    )  # fmt: skip
 
     return {
         "carp": carp.measure,
         "views": views.small_views,
         "workers": views.workers_share,
         "swav": epoch.measure,
+        "methods": family.measure,
         "features": features.measure,
         "knn": knn.measure,
         "kmeans": kmeans.measure,

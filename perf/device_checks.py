@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 import sslbench
 from perf import inputs
@@ -15,12 +16,13 @@ from perf.features import use_empty_cache
 from perf.figures import Figure
 from perf.race import relative_error, require
 from perf.runner import Options
-from sslbench.data.dataset import ArrayImages, Images, Split
+from sslbench.data.dataset import ArrayImages, Images
 from sslbench.data.sources import open_dataset
 from sslbench.encoders.inference import exact_float32
+from sslbench.nn import Position
 from sslbench.runtime import distributed, plugins
 from sslbench.schema import read_result
-from sslbench.training.batches import BatchStream, Plan
+from sslbench.training.batches import Plan
 from sslbench.training.config import Config
 from sslbench.training.method import Batch, Method
 from sslbench.training.trainer import Trainer, build_method
@@ -29,17 +31,35 @@ _CPU = torch.device("cpu")
 _BATCHES = 2
 # With these, every method's state is in play by the second epoch.
 _CHANGES: dict[str, dict[str, Any]] = {
+    "carp": {"method.prototypes": 1024},
+    "dino": {"method.prototypes": 1024},
     "swav": {"method.queue_length": 8, "method.queue_start_epoch": 0},
     "deepcluster-v2": {"method.prototypes": 4},
     "sela-v2": {"method.prototypes": 4},
+    "pcl-v2": {"method": {"prototypes": 2, "head_scales": [1, 2], "queue_length": 8}},
+    "obow": {"method": {"prototypes": 16, "layers": ["last"], "border": 0, "window": 2}},
 }
 # Rounding can send these down another path, so they are held to the CPU's interval.
 _ITERATIVE = ("kmeans", "deepdpm", "linear", "fewshot_linear", "semisup")
 _POINTS = 0.5
 
 
-def _methods() -> list[str]:
-    return sorted({plugins.canonical_name("method", n) for n in plugins.registered("method")})
+class _SameDraws(TorchFunctionMode):
+    """Each kind of device has a generator of its own. Within this block, all draw the CPU's."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._generator = torch.Generator().manual_seed(0)
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        values = function(*args, **kwargs or {})
+        if function is torch.randperm:
+            values.copy_(torch.randperm(len(values), generator=self._generator))
+        elif function in (torch.rand, torch.rand_like):
+            values.copy_(torch.rand(values.shape, generator=self._generator))
+        return values
 
 
 def _short_run(name: str, images: Images, changes: dict[str, Any]) -> tuple[Method, Config, Plan]:
@@ -50,32 +70,30 @@ def _short_run(name: str, images: Images, changes: dict[str, Any]) -> tuple[Meth
         "accumulation": 1,
         "backbone": {"arch": "resnet-narrow", "zero_init_residual": False},
         "views": {"size": 16, "local_size": 8, "local_views": 1},
-        "method.hidden_width": 32,
     }
-    if name in ("carp", "dino"):
-        common["method.prototypes"] = 1024
+    if "hidden_width" in plugins.load("method", name, Method).Config.model_fields:
+        common["method.hidden_width"] = 32
     kind, config = inputs.recipe(
         name, "imagenet", len(images), common, _CHANGES.get(name, {}), changes
     )
     plan = Plan.of(config, len(images), processes=1)
-    return build_method(kind, config, plan), config, plan
+    return build_method(kind, config, plan, classes=2), config, plan
 
 
 def losses(options: Options) -> Iterator[Figure]:
     """Views, and then each method's loss and gradient on the same views, in float32."""
     device, images = distributed.start(options.device), ArrayImages(inputs.synthetic_pixels(16))
-    for name in _methods():
-        # The two devices would draw different partitions.
-        changes = {"method.partition": "fixed"} if name == "carp" else {}
-        method, config, plan = _short_run(name, images, changes)
+    for name in inputs.methods():
+        method, config, plan = _short_run(name, images, {})
+        trainer = Trainer(method, config, plan, _CPU)
         on_cpu, on_device = (
-            list(BatchStream(Split(images), config, plan, place).read(range(_BATCHES)))
+            list(inputs.stream(trainer, images, place).read(range(_BATCHES)))
             for place in (_CPU, device)
         )
-        with torch.no_grad():
-            method.before_training(on_cpu)
-            method.before_epoch(plan.position(0))
-            method(on_cpu[0])
+        trainer.before_training(on_cpu)
+        _start_epoch(trainer, images, plan.position(0))
+        trainer.accumulate(on_cpu[0], is_last=True)
+        method.zero_grad()
         found, expected = (_loss_and_gradient(method, on_cpu[1], place) for place in (device, _CPU))
         errors = {
             "views": max(map(relative_error, on_device[1].views, on_cpu[1].views)),
@@ -90,9 +108,11 @@ def losses(options: Options) -> Iterator[Figure]:
 
 def _loss_and_gradient(method: Method, batch: Batch, device: torch.device) -> tuple[Tensor, Tensor]:
     method = copy.deepcopy(method).to(device)
+    assert batch.labels is not None
     views = tuple(group.to(device) for group in batch.views)
-    with exact_float32():
-        loss = method(Batch(views, batch.indices.to(device), batch.position))["loss"]
+    batch = Batch(views, batch.indices.to(device), batch.position, batch.labels.to(device))
+    with exact_float32(), _SameDraws():
+        loss = method(batch)["loss"]
         loss.backward()
     return loss, torch.cat([w.grad.flatten() for w in method.parameters() if w.grad is not None])
 
@@ -105,22 +125,29 @@ def steps(options: Options) -> Iterator[Figure]:
         "arrays": (ArrayImages(inputs.synthetic_pixels(count)), {}),
         "files": (files, {"runtime.workers": 1} | options.size({"views.size": 96}, {})),
     }
-    for name in _methods():
+    for name in inputs.methods():
         for source, (images, changes) in sources.items():
             run = _short_run(name, images, changes | {"precision": "bf16"})
             last = _train(Trainer(*run, device), images)
             yield Figure(f"{name} on {source}", "loss in bf16, with no wait", [last], "", None)
 
 
+def _start_epoch(trainer: Trainer, images: Images, position: Position) -> None:
+    trainer.before_epoch(
+        position,
+        lambda crops: inputs.stream(trainer, images, trainer.device, crops).read_all(position),
+    )
+
+
 def _train(trainer: Trainer, images: Images) -> float:
     plan, device, terms = trainer.plan, trainer.device, []
-    stream = BatchStream(Split(images), trainer.config, plan, device)
+    stream = inputs.stream(trainer, images, device)
     with closing(stream.read(range(plan.batches_per_epoch), other_views=True)) as epoch:
         trainer.before_training(epoch)
     with closing(stream.read(range(plan.steps))) as batches:
         for position in map(plan.position, range(plan.steps)):
             if position.batch_in_epoch == 0:
-                trainer.before_epoch(position)
+                _start_epoch(trainer, images, position)
             # In the first step cuDNN times its algorithms.
             with _forbidding_waits(device.type == "cuda" and position.batch > 0):
                 terms.append(trainer.accumulate(next(batches), is_last=True)["loss"])

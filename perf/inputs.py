@@ -1,7 +1,7 @@
 """What the rows work on: real images, synthetic stand-ins, and the product's own recipes."""
 
 import tarfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import cycle, product
 from pathlib import Path
 from typing import Any
@@ -13,15 +13,19 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from perf.runner import Options
+from sslbench.data.dataset import Images, Split
 from sslbench.data.files import FileImages
 from sslbench.data.listing import PathList
 from sslbench.evaluation.benchmark import Arrays, Context
 from sslbench.evaluation.uncertainty import Resampler
+from sslbench.nn import Crops
 from sslbench.runtime import plugins
 from sslbench.runtime.errors import UsageError
 from sslbench.runtime.settings import merge, validate
+from sslbench.training.batches import BatchStream
 from sslbench.training.config import Config, config_type, recipe_values
 from sslbench.training.method import Method
+from sslbench.training.trainer import Trainer
 
 _FACTORS = 128
 
@@ -146,3 +150,16 @@ def recipe(
     identity = {"method.name": method, "data": "", "recipe": name}
     values = merge(recipe_values(kind, name, images), identity, *changes)
     return kind, validate(config_type(kind), values)
+
+
+def methods() -> list[str]:
+    return sorted({plugins.canonical_name("method", n) for n in plugins.registered("method")})
+
+
+def stream(
+    trainer: Trainer, images: Images, device: torch.device, crops: Sequence[Crops] | None = None
+) -> BatchStream:
+    """Batches of two made-up classes, by default in the method's own views."""
+    config, split = trainer.config, Split(images, np.arange(len(images)) % 2)
+    crops = crops or trainer.method.choose_views(config.method, config.views.crops)
+    return BatchStream(split, config, trainer.plan, device, crops)

@@ -29,6 +29,7 @@ class Release(Settings):
         url: the file, or with ``browser`` the page from which a person can fetch it.
         file: the file's name, where that is not the end of ``url``.
         same_as: the clearer name of the same file.
+        caveat: what every table says of it.
         settings: the ``EncoderSettings`` that its tensors do not reveal.
     """
 
@@ -37,6 +38,7 @@ class Release(Settings):
     file: str | None = None
     browser: bool = False
     same_as: str | None = None
+    caveat: str | None = None
     settings: dict[str, Any] = {}
     published: PublishedRow | None = None
 

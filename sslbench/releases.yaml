@@ -239,7 +239,9 @@ simclr-v2:
   published: {method: SimCLR-v2, epochs: 800, multicrop: false}
 supervised-v1:
   description: Supervised, ResNet-50, torchvision's IMAGENET1K_V1
+  caveat: trained with labels
   url: https://download.pytorch.org/models/resnet50-0676ba61.pth
 supervised-v2:
   description: Supervised, ResNet-50, torchvision's IMAGENET1K_V2
+  caveat: trained with labels
   url: https://download.pytorch.org/models/resnet50-11ad3fa6.pth

@@ -84,13 +84,14 @@ _skip_corrupt = click.option(
 
 @main.command("demo")
 @click.option("--out", metavar="DIR", default="runs/demo", help="Default: runs/demo.")
+@click.option("--all", "every_method", is_flag=True, help="Train every method, not a selection.")
 @_device
 @_cache_dir
-def demo_command(out: str, device: str) -> None:
-    """Train, evaluate and compare every method on built-in digits."""
+def demo_command(out: str, every_method: bool, device: str) -> None:
+    """Train, evaluate and compare several methods on built-in digits."""
     from sslbench.cli.demo import demo
 
-    demo(Path(out).expanduser(), device)
+    demo(Path(out).expanduser(), device, every_method)
 
 
 @main.command("train")

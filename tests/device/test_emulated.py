@@ -25,6 +25,7 @@ CHANGES = {
     "swav": {"method.queue_length": 8, "method.queue_start_epoch": 0},
     "deepcluster-v2": {"method.prototypes": 5},
     "sela-v2": {"method.prototypes": 5},
+    "obow": {"method.patches": 2},
 }
 COLOURS = {"hue": 0.1, "saturation": 0.2, "grayscale": 0.5, "blur": [1] * 3, "solarize": [0.5] * 3}
 

@@ -17,6 +17,16 @@ def test_the_quick_cpu_rows_agree_with_their_baselines(measure):
     assert sum(line.startswith("| ") for line in done.output.splitlines()) == 1 + len(done.records)
 
 
+def test_the_methods_row_counts_what_the_shapes_imply(measure):
+    done = measure(cpu.main, "methods", "--small")
+    assert done.exit_code == 0, done.output
+    found = {(r["work"].split()[0], r["quantity"].split()[0]): r["values"] for r in done.records}
+    # Three heads: a label for each image, and two centres, a dual and a count for each cluster.
+    assert found["coke", "state"] == [(3 * 1_281_167 * 8 + 12_000 * (2 * 128 * 4 + 4 + 8)) / 1e6]
+    assert found["simclr", "state"] == [0]
+    assert 1 < found["coke", "operations"][0] < 1.01  # The same views, and larger heads.
+
+
 def test_a_row_without_its_images_names_them(measure, tmp_path):
     done = measure(cpu.main, "views", "--data", tmp_path)
     assert done.exit_code == 1

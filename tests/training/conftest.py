@@ -31,6 +31,11 @@ def method(request):
 
 
 @pytest.fixture(scope="session")
+def methods():
+    return list(METHODS)
+
+
+@pytest.fixture(scope="session")
 def images(tmp_path_factory):
     """An array file whose training split has 36 images, in three classes."""
     path = tmp_path_factory.mktemp("arrays") / "noise.npz"

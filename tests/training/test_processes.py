@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from sslbench import UsageError
-from sslbench.cli.demo import METHODS
 
 SCRIPT = Path(__file__).with_name("two_processes.py")
 EXACT = {"atol": 1e-10, "rtol": 1e-8}
@@ -20,9 +19,9 @@ def cases(golden_case):
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory, cases, arguments, torchrun):
+def folder(tmp_path_factory, cases, methods, arguments, torchrun):
     folder, runs = tmp_path_factory.mktemp("torchrun"), []
-    for method in METHODS:
+    for method in methods:
         settings = {"accumulation": 2} if method == "carp" else {}
         runs += [
             arguments(method, settings, out=method),
