@@ -98,6 +98,8 @@ def open_source(source: str | Path, settings: Mapping[str, Any]) -> Checkpoint:
             fetch_release(source), {**RELEASES[source].settings, **settings}
         )
         checkpoint.record |= {"name": source, "release": source}
+        if caveat := RELEASES[source].caveat:
+            checkpoint.record["caveat"] = caveat
         _check_views(checkpoint, source)
         return checkpoint
     if path.is_dir():
@@ -125,8 +127,6 @@ def open_source(source: str | Path, settings: Mapping[str, Any]) -> Checkpoint:
 def _check_views(checkpoint: Checkpoint, name: str) -> None:
     """Files with and without multi-crop can share a name, so one is easily saved as the other."""
     release, crops = RELEASES[name], checkpoint.record.get("local_views")
-    if release.caveat:
-        checkpoint.record["caveat"] = release.caveat
     if release.same_as:
         logger.info(
             f"Here {name} means {release.same_as}. Its authors use that name for two views."

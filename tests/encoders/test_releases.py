@@ -57,6 +57,13 @@ def test_a_host_that_needs_a_browser_is_named(shallow, probe, saved, assert_feat
     assert_features(load_encoder("byol-1000ep"), shallow.features(probe, same=True))
 
 
+@pytest.mark.parametrize("name", ["supervised-v1", "supervised-v2", "byol-1000ep"])
+def test_a_supervised_release_says_that_it_used_labels(shallow, saved, name):
+    release_path(name).parent.mkdir(parents=True)
+    saved(shallow.state, release_path(name))
+    assert load_encoder(name).model.used_labels == name.startswith("supervised")
+
+
 def test_a_file_with_a_releases_name_gets_a_hint_that_works(shallow, saved, capsys):
     file = saved({"state_dict": shallow.state}, "resnet50-1x.pth")
     assert load_encoder(file).model.release is None
