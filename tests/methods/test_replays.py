@@ -21,13 +21,14 @@ REPLAYS = runpy.run_path(str(SCRIPT))
 FILES = ["pcl", "mira", "coke", "obow"]
 both_precisions = pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
 
-# PCL's batch has its own prototypes among the negatives, so only its warm-up is the same. The
-# others that are left out start k-means from the first process's images, or keep a queue each.
+# PCL's batch has its own prototypes among the negatives, so only its warm-up is the same.
+# DeepCluster-v2 starts k-means from the first process's images, and SwAV's queue is per process.
 ALIKE = {
     "carp": {},
     "carl": {},
     "swav": {},
-    "sela-v2": {"method.prototypes": 5},
+    # With images left over, each process would average over its own number of labelled ones.
+    "sela-v2": {"method.prototypes": 5, "batch_size": 18},
     "dino": {},
     "simclr": {},
     "pcl-v2": {"method.warmup_share": 1, "method.batch_norm_images": 4},
@@ -97,7 +98,8 @@ def test_the_imagenet_recipe_has_the_official_schedule(golden_case, file):
 
 @pytest.fixture(scope="module")
 def runs(noise):
-    small = {"batch_size": 8, "epochs": 2, "views.local_views": 1, "precision": "fp64"}
+    small = {"batch_size": 16, "epochs": 2, "views.local_views": 1, "precision": "fp64"}
+    small["runtime.probe_images"] = 0
     shared = {"data": noise, "recipe": "tiny", "device": "cpu"}
     return {m: shared | {"method": m, "set": small | own, "out": m} for m, own in ALIKE.items()}
 

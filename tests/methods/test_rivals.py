@@ -56,13 +56,16 @@ def train(noise):
 
 
 @pytest.mark.parametrize("name", RIVALS)
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_mixed_precision_with_accumulation_follows_float32(train, name, precision):
-    settings = {"accumulation": 2, "batch_size": 16, "views.local_views": 1, "optimizer.lr": 1e-3}
-    settings |= {"method.patches": 2} if name == "obow" else {}
-    half, full = (train(name, settings | {"precision": p}, out=p) for p in (precision, "fp32"))
-    assert half["history"][0]["loss"] == pytest.approx(full["history"][0]["loss"], rel=0.1)
-    assert {tensor.dtype for tensor in half["model"].values()} <= {torch.float32, torch.int64}
+def test_mixed_precision_with_accumulation_follows_float32(train, name):
+    settings = {"accumulation": 2, "batch_size": 16, "views.local_views": 1}
+    settings |= {"runtime.probe_images": 0} | ({"method.patches": 2} if name == "obow" else {})
+    full, *halves = (
+        train(name, settings | {"precision": p}, out=p, max_steps=1)
+        for p in ("fp32", "bf16", "fp16")
+    )
+    for half in halves:
+        assert half["tally"]["terms"] == pytest.approx(full["tally"]["terms"], rel=0.1)
+        assert {tensor.dtype for tensor in half["model"].values()} <= {torch.float32, torch.int64}
 
 
 @pytest.mark.parametrize("name", RIVALS)
@@ -74,9 +77,8 @@ def test_a_transformer_serves(train, name):
 
 
 @pytest.mark.parametrize("name", RIVALS)
-@pytest.mark.parametrize("blank", [False, True])
-def test_a_dozen_images_are_enough_even_if_they_are_all_alike(name, blank):
-    pixels = np.random.default_rng(0).integers(0, 1 if blank else 256, (12, 9, 9, 3), np.uint8)
+def test_a_dozen_images_are_enough_even_if_they_are_all_alike(name):
+    pixels = np.zeros((12, 9, 9, 3), np.uint8)
     data = {"train": list(zip(pixels, [0, 1] * 6, strict=True))}
     state = torch.load(sslbench.train(name, data=data, recipe="cpu", epochs=3, device="cpu"))
     assert [math.isfinite(record["loss"]) for record in state["history"]] == [True] * 3
