@@ -10,18 +10,8 @@ from perf import runner
 def _rows() -> dict[str, runner.Row]:
     """Imported late, because numerical libraries read their thread counts as they load."""
     from perf import (
-        carp,
-        commands,
-        epoch,
-        features,
-        growth,
-        kmeans,
-        knn,
-        logistic,
-        steps,
-        svm,
-        views,
-    )
+        carp, commands, epoch, family, features, growth, kmeans, knn, logistic, steps, svm, views,
+    )  # fmt: skip
 
     return {
         "carp": carp.measure,
@@ -30,6 +20,7 @@ def _rows() -> dict[str, runner.Row]:
         "swav": epoch.measure,
         "dry-run": steps.dry_run,
         "processes": steps.two_processes,
+        "methods": family.measure,
         "features": features.measure,
         "dinov2": features.dinov2,
         "knn": knn.measure,

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from sslbench.algorithms.batch_norm import backbone_features, is_unaltered
+from sslbench.algorithms.euclidean_kmeans import euclidean_kmeans
 from sslbench.algorithms.feature_maps import feature_maps, patch_tokens
 from sslbench.algorithms.kmeans import distributed_kmeans
 from sslbench.algorithms.sinkhorn import balanced_labels, sinkhorn
@@ -22,9 +23,9 @@ from sslbench.runtime.distributed import all_gather, all_mean, all_sum, broadcas
 __all__ = [
     "Crops", "Network", "Position", "all_gather", "all_mean", "all_sum", "balanced_labels",
     "broadcast", "cross_entropy_over_pairs", "dino_head", "distributed_kmeans", "enqueue",
-    "feature_maps", "freeze", "full_precision", "inner_products", "mlp", "pair_weights",
-    "patch_tokens", "rank", "renormalize", "sinkhorn", "step_decay", "student_and_teacher",
-    "upcast", "warmup_cosine",
+    "euclidean_kmeans", "feature_maps", "freeze", "full_precision", "inner_products", "mlp",
+    "pair_weights", "patch_tokens", "rank", "renormalize", "sinkhorn", "step_decay",
+    "student_and_teacher", "upcast", "warmup_cosine",
 ]  # fmt: skip
 
 
@@ -132,6 +133,12 @@ class Network(nn.Module):
     def _embed(self, features: list[Tensor], views: Sequence[Tensor]) -> Tensor:
         embeddings: Tensor = self.head(torch.cat(features))
         return embeddings.view(-1, views[0].shape[1], embeddings.shape[1])
+
+    def view_by_view(self, views: Sequence[Tensor]) -> Tensor:
+        """Embeddings (V, N, D), each view with BatchNorm statistics of its own, in the head too."""
+        images = [view for group in views for view in group]
+        features = backbone_features([self.backbone] * len(images), images)
+        return torch.stack([self.head(own) for own in features])
 
     def scores(self, embeddings: Tensor) -> Tensor:
         """Inner products (..., K) of embeddings (..., D) with the normalised prototypes."""

@@ -22,6 +22,7 @@ class Setup:
         processes: how many take part in the run.
         batches_per_epoch: on each process; the images left over sit out that epoch.
         classes: how many the labels have, for a method that needs them; else 0.
+        sides: in pixels, of each tensor of ``batch.views``.
     """
 
     backbone: nn.Module
@@ -32,6 +33,7 @@ class Setup:
     batches_per_epoch: int
     epochs: int = 0
     classes: int = 0
+    sides: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -101,7 +103,11 @@ class Method(nn.Module):
         return [{"params": self.parameters()}]
 
     def adjust_optimizer_group(self, group: dict[str, Any], position: Position) -> None:
-        """Change the scheduled ``lr`` or ``weight_decay`` of one step. ``peak_lr`` is there too."""
+        """Change the scheduled ``lr`` or ``weight_decay`` of one step.
+
+        The group also has the schedule's ``start_lr``, ``peak_lr``, ``final_lr`` and
+        ``warmup_batches``.
+        """
 
     def backbones(self) -> dict[str, nn.Module]:
         """The backbones by branch, the evaluated one first: by default ``teacher``, ``student``."""

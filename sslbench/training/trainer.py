@@ -58,7 +58,7 @@ def build_method(
     if not is_channels_last:
         backbone.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
     sizes = (plan.images, plan.batch_size, plan.processes, plan.batches_per_epoch, plan.epochs)
-    method = kind(config.method, Setup(backbone, width, *sizes, classes))
+    method = kind(config.method, Setup(backbone, width, *sizes, classes, tuple(sides)))
     if not method.backbones():
         raise UsageError(
             f"{kind.__name__} has no backbone to evaluate. Keep its Network as self.student, "
@@ -206,7 +206,9 @@ class Trainer:
         decay, scale = settings.weight_decay, declared.get("lr_scale", 1)
         if settings.final_weight_decay is not None:
             decay = warmup_cosine(*at, decay, settings.final_weight_decay)
-        group = {"weight_decay": decay} | declared | {"lr": lr * scale, "peak_lr": peak * scale}
+        rates = {"peak_lr": peak, "start_lr": settings.start_lr, "final_lr": settings.final_lr}
+        group = {"weight_decay": decay, "warmup_batches": warmup} | declared
+        group |= {name: rate * scale for name, rate in (rates | {"lr": lr}).items()}
         self.method.adjust_optimizer_group(group, position)
         return group
 

@@ -1,17 +1,16 @@
 import argparse
-import csv
 import subprocess
 import sys
 import threading
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
-from importlib.resources import files
 
 import pytest
 
 from sslbench import RunError, UsageError, load_encoder
 from sslbench.encoders.loading import read_settings
 from sslbench.releases import RELEASES, release_path
+from sslbench.reporting.published import sources
 
 SWAV = "swav-800ep"
 
@@ -58,6 +57,13 @@ def test_a_host_that_needs_a_browser_is_named(shallow, probe, saved, assert_feat
     assert_features(load_encoder("byol-1000ep"), shallow.features(probe, same=True))
 
 
+@pytest.mark.parametrize("name", ["supervised-v1", "supervised-v2", "byol-1000ep"])
+def test_a_supervised_release_says_that_it_used_labels(shallow, saved, name):
+    release_path(name).parent.mkdir(parents=True)
+    saved(shallow.state, release_path(name))
+    assert load_encoder(name).model.used_labels == name.startswith("supervised")
+
+
 def test_a_file_with_a_releases_name_gets_a_hint_that_works(shallow, saved, capsys):
     file = saved({"state_dict": shallow.state}, "resnet50-1x.pth")
     assert load_encoder(file).model.release is None
@@ -68,8 +74,8 @@ def test_a_file_with_a_releases_name_gets_a_hint_that_works(shallow, saved, caps
 
 
 def test_releases_have_valid_settings_and_rows_of_published_scores():
-    table = (files("sslbench.benchmarks") / "published/carp.csv").read_text(encoding="utf-8")
-    rows = {(r["method"], r["epochs"], r["multicrop"]) for r in csv.DictReader(table.splitlines())}
+    lines = [line for source in sources() for line in source.lines if "epochs" in line]
+    rows = {(line["method"], line["epochs"], line["multicrop"]) for line in lines}
     for name, release in RELEASES.items():
         assert read_settings(release.settings).keys() == release.settings.keys()
         assert release.url.startswith("https://")
