@@ -1,13 +1,18 @@
-"""DINO: self-distillation with no labels (Caron et al., 2021)."""
+"""DINO: self-distillation with no labels (Caron et al., 2021).
+
+KoLeo and Sinkhorn centring are DINOv2's (Oquab et al., 2024).
+"""
 
 import math
+from contextlib import ExitStack
+from typing import Literal
 
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
-from sslbench import Batch, Method, Position, Setup
+from sslbench import Batch, Method, Position, Setup, UsageError
 from sslbench.nn import (
     Network,
     all_mean,
@@ -15,11 +20,14 @@ from sslbench.nn import (
     dino_head,
     freeze,
     full_precision,
+    sinkhorn,
     student_and_teacher,
     upcast,
 )
 
 __all__ = ["DINO"]
+
+_SINKHORN_ITERATIONS = 3
 
 
 class DINO(Method):
@@ -35,6 +43,11 @@ class DINO(Method):
         head_batch_norm: bool = True
         hidden_width: PositiveInt = 2048
         embedding_width: PositiveInt = 256
+        learned_gain: bool = False
+        """Let each prototype's length move from 1, as the released ViT-S did."""
+        centering: Literal["mean", "sinkhorn"] = "mean"
+        koleo_weight: NonNegativeFloat = 0.0
+        later_settings = ("learned_gain", "centering", "koleo_weight")
 
     config: Config
     center: Tensor
@@ -45,52 +58,105 @@ class DINO(Method):
 
     def __init__(self, config: Config, setup: Setup) -> None:
         super().__init__(config, setup)
+        if config.koleo_weight and setup.batch_size < 2:
+            raise UsageError("KoLeo needs two images at a time on a process. Raise batch_size.")
         widths = (setup.feature_width, config.hidden_width, config.embedding_width)
         head = dino_head(*widths, config.head_batch_norm)
         self.student = Network(setup.backbone, head, config.prototypes)
+        if config.learned_gain:
+            self.student.gain = nn.Parameter(torch.ones(config.prototypes, 1))
         self.teacher = self.student.frozen_copy()
         self.register_buffer("center", torch.zeros(config.prototypes))
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        embeddings, targets = student_and_teacher(self.student, self.teacher, batch.views)
-        student, teacher = _logits(self.student, embeddings), _logits(self.teacher, targets)
-        teacher_temperature = self.teacher_temperature(batch.position.epoch)
-        loss = dino_loss(
-            student, teacher, self.center, self.config.temperature, teacher_temperature
-        )
-        self.center.copy_(moved_center(self.center, teacher, self.config.center_momentum))
-        return {"loss": loss}
+        features: list[Tensor] = []
+        with ExitStack() as hooks:
+            if self.config.koleo_weight:  # The head's input starts with the global views.
+                keep = self.student.head.register_forward_pre_hook
+                hooks.enter_context(keep(lambda _, inputs: features.extend(inputs)))
+            embeddings, targets = student_and_teacher(self.student, self.teacher, batch.views)
+        student, teacher = self.logits(self.student, embeddings), self.logits(self.teacher, targets)
+        own = features[0].unflatten(0, student.shape[:2])[:2] if features else None
+        return self.class_terms(student, teacher, own, batch.position.epoch)
 
-    def teacher_temperature(self, epoch: int) -> float:
-        start, final = self.config.start_teacher_temperature, self.config.teacher_temperature
+    def class_terms(
+        self, student: Tensor, teacher: Tensor, features: Tensor | None, epoch: int
+    ) -> dict[str, Tensor]:
+        """From logits (V, N, K) and (2, N, K), and the student's global features (2, N, D)."""
+        targets = self.targets(teacher, self.center, self.teacher_temperature(epoch))
+        loss = distillation_loss(student, targets, self.config.temperature)
+        self.move_center(self.center, teacher)
+        if features is None or not self.config.koleo_weight:
+            return {"loss": loss}
+        spread = koleo(features).sum()
+        return {"loss": loss + self.config.koleo_weight * spread, "koleo": spread}
+
+    def scores(self, network: Network, directions: Tensor) -> Tensor:
+        scores = network.scores(directions)
+        return scores * network.get_parameter("gain")[:, 0] if self.config.learned_gain else scores
+
+    def logits(self, network: Network, embeddings: Tensor) -> Tensor:
+        return self.scores(network, F.normalize(upcast(embeddings), dim=-1))
+
+    def targets(self, teacher: Tensor, center: Tensor, temperature: float) -> Tensor:
+        """Probabilities (..., K) from the teacher's logits. Sinkhorn balances all rows together."""
+        if self.config.centering == "sinkhorn":
+            codes = sinkhorn(teacher.flatten(0, -2), temperature, _SINKHORN_ITERATIONS)
+            return codes.view_as(teacher)
+        return centered_targets(teacher, center, temperature)
+
+    def move_center(self, center: Tensor, teacher: Tensor) -> None:
+        """Also with Sinkhorn, since ``assign`` takes one image at a time."""
+        center.copy_(moved_center(center, teacher, self.config.center_momentum))
+
+    def teacher_temperature(self, epoch: int, final: float | None = None) -> float:
+        start, final = self.config.start_teacher_temperature, final or self.config.teacher_temperature
         warmup = self.config.temperature_warmup_epochs
         return start + (final - start) * epoch / max(warmup - 1, 1) if epoch < warmup else final
 
     def before_optimizer_step(self, position: Position) -> None:
-        freeze(self.student.prototypes, self.config.frozen_epochs, position)
+        for weight in self.student.parameters(recurse=False):  # The prototypes and their gain.
+            freeze(weight, self.config.frozen_epochs, position)
 
     def after_optimizer_step(self, position: Position) -> None:
         self.teacher.update_ema(self.student, self.config.teacher_momentum, position)
 
     def assign(self, features: Tensor) -> Tensor:
-        logits = _logits(self.teacher, self.teacher.head(features))
+        logits = self.logits(self.teacher, self.teacher.head(features))
         return ((logits - self.center) / self.config.teacher_temperature).softmax(-1)
 
     def chance_loss(self) -> float:
         return math.log(self.config.prototypes)
 
 
-def _logits(network: Network, embeddings: Tensor) -> Tensor:
-    return network.scores(F.normalize(upcast(embeddings), dim=-1))
+@full_precision
+def centered_targets(teacher: Tensor, center: Tensor, temperature: float) -> Tensor:
+    """The teacher's logits (..., K), centred and sharpened."""
+    return ((teacher.detach() - center) / temperature).softmax(-1)
 
 
 @full_precision
+def distillation_loss(student: Tensor, targets: Tensor, temperature: float) -> Tensor:
+    """The student's logits (V, N, K) predict the other global views' targets (2, N, K)."""
+    return cross_entropy_over_pairs(student / temperature, targets)
+
+
 def dino_loss(
     student: Tensor, teacher: Tensor, center: Tensor, temperature: float, teacher_temperature: float
 ) -> Tensor:
-    """The student's logits (V, N, K) predict the teacher's (2, N, K), centred and sharpened."""
-    targets = ((teacher.detach() - center) / teacher_temperature).softmax(-1)
-    return cross_entropy_over_pairs(student / temperature, targets)
+    """The paper's loss, from the student's logits (V, N, K) and the teacher's (2, N, K)."""
+    targets = centered_targets(teacher, center, teacher_temperature)
+    return distillation_loss(student, targets, temperature)
+
+
+@full_precision
+def koleo(features: Tensor, eps: float = 1e-8) -> Tensor:
+    """(V,) for features (V, N, D): minus the mean log distance to the nearest other image."""
+    points = F.normalize(features, dim=-1, eps=eps)
+    similarities = points.detach() @ points.detach().mT
+    similarities.diagonal(dim1=1, dim2=2).fill_(-math.inf)
+    nearest = points.gather(1, similarities.argmax(-1, keepdim=True).expand_as(points))
+    return -(F.pairwise_distance(points, nearest, eps=eps) + eps).log().mean(-1)
 
 
 @full_precision

@@ -34,3 +34,16 @@ cpu:
 
 tiny:
   method.prototypes: 256
+
+vit:
+  method: {head_batch_norm: false, teacher_temperature: 0.04}
+
+cifar-vit:
+  method:
+    prototypes: 1024
+    learned_gain: true
+    teacher_momentum: 0.996
+    temperature_warmup_epochs: 10
+
+adapt:
+  method: {frozen_epochs: 0, centering: sinkhorn, teacher_temperature: 0.04}

@@ -13,19 +13,19 @@ from torch.nn import functional as F
 
 from sslbench.algorithms.batch_norm import backbone_features, is_unaltered
 from sslbench.algorithms.euclidean_kmeans import euclidean_kmeans
-from sslbench.algorithms.feature_maps import feature_maps, patch_tokens
+from sslbench.algorithms.feature_maps import feature_maps, patch_size, patch_tokens
 from sslbench.algorithms.kmeans import distributed_kmeans
 from sslbench.algorithms.sinkhorn import balanced_labels, sinkhorn
 from sslbench.data.views.settings import Crops
-from sslbench.runtime.devices import full_precision, upcast
+from sslbench.runtime.devices import full_precision, to_device, upcast
 from sslbench.runtime.distributed import all_gather, all_mean, all_sum, broadcast, rank
 
 __all__ = [
     "Crops", "Network", "Position", "all_gather", "all_mean", "all_sum", "balanced_labels",
     "broadcast", "cross_entropy_over_pairs", "dino_head", "distributed_kmeans", "enqueue",
     "euclidean_kmeans", "feature_maps", "freeze", "full_precision", "inner_products", "mlp",
-    "pair_weights", "patch_tokens", "rank", "renormalize", "sinkhorn", "step_decay",
-    "student_and_teacher", "upcast", "warmup_cosine",
+    "pair_weights", "patch_size", "patch_tokens", "rank", "renormalize", "sinkhorn", "step_decay",
+    "student_and_teacher", "to_device", "upcast", "warmup_cosine",
 ]  # fmt: skip
 
 
@@ -145,8 +145,12 @@ class Network(nn.Module):
         return inner_products(embeddings, F.normalize(self.prototypes, dim=1))
 
     def frozen_copy(self) -> Self:
-        """An EMA teacher: the same weights, with no gradient."""
-        return copy.deepcopy(self).requires_grad_(False)
+        """An EMA teacher: the same weights, with no gradient and none of timm's drop path."""
+        teacher = copy.deepcopy(self).requires_grad_(False)
+        for layer in teacher.modules():
+            if type(layer).__name__.endswith("DropPath"):
+                vars(layer)["drop_prob"] = 0.0
+        return teacher
 
     @torch.no_grad()
     def update_ema(

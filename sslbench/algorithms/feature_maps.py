@@ -1,5 +1,6 @@
 """A backbone's feature maps and patch tokens, read with hooks, so that any module will do."""
 
+import re
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -73,6 +74,16 @@ def patch_tokens(
     """The pooled features (N, D), and the last of ``feature_maps`` as tokens (N, h * w, D)."""
     pooled, [last] = feature_maps(backbone, images, [LAST], mask, mask_token)
     return pooled, last.flatten(2).mT
+
+
+def patch_size(backbone: nn.Module) -> int | None:
+    """The side of a Vision Transformer's patches. None for any other network."""
+    stem = next((m for m in backbone.modules() if isinstance(m, nn.Conv2d)), None)
+    tokens = re.compile(r"(cls|class)_(token|embed)|pos\w*_embed")
+    if stem is None or stem.kernel_size != stem.stride:
+        return None
+    is_vit = any(tokens.search(name) for name, _ in backbone.named_parameters())
+    return stem.stride[0] if is_vit else None
 
 
 def _find(modules: dict[str, nn.Module], layer: str) -> nn.Module:

@@ -10,7 +10,7 @@ import torchvision
 from pydantic import JsonValue, field_validator
 from torch import Tensor, nn
 
-from sslbench.runtime.errors import UsageError, unknown_name
+from sslbench.runtime.errors import UsageError, some_of, unknown_name
 from sslbench.runtime.plugins import OBJECT
 from sslbench.runtime.settings import Settings
 
@@ -92,8 +92,16 @@ def build_backbone(settings: BackboneSettings, module: nn.Module | None = None) 
         return copy_module(module)
     try:
         return _named_backbone(settings)
-    except TypeError as error:
-        raise UsageError(f"{settings.arch} refuses backbone.args: {error}. Remove it.") from error
+    except UsageError:
+        raise
+    except Exception as error:  # A constructor can answer a bad value with anything.
+        if not settings.args or isinstance(error, MemoryError):
+            raise
+        reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+        raise UsageError(
+            f"{settings.arch} refuses backbone.args: {reason}. Change or remove one of "
+            f"{some_of(list(settings.args))}."
+        ) from error
 
 
 def copy_module(module: ModuleT) -> ModuleT:

@@ -83,7 +83,7 @@ class Planner:
             run = check(settings, resume=True)
             _refuse_other_code(run, run.recorded_code, checkpoint)
             classes = len(run.data.dataset.classes) if run.method.needs_labels else 0
-            build_method(run.method, run.config, run.plan, run.config.init, classes=classes)
+            build_method(run.method, run.config, run.plan, run.weights, classes=classes)
             train = ["train", "--resume", f"--out={run.folder.path}", f"--device={self.device}"]
             return Job((train + _set_flags(settings), evaluate), done_file)
         model = read_result(result).model

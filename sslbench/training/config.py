@@ -20,7 +20,10 @@ from sslbench.training.method import Method
 from sslbench.training.optimizers import OptimizerSettings
 
 # Unless they are set, these stay out of a run's identity, which earlier runs then still share.
-_LATER_SETTINGS = ("optimizer.final_weight_decay", "optimizer.decay_biases", "batch_norm_group")
+_LATER_SETTINGS = (
+    "optimizer.final_weight_decay", "optimizer.decay_biases", "optimizer.backbone_lr_scale",
+    "optimizer.layer_decay", "optimizer.frozen_backbone_epochs", "batch_norm_group",
+)  # fmt: skip
 MethodConfigT = TypeVar("MethodConfigT", bound=Method.Config)
 _SHARED = Path(__file__).with_name("recipes.yaml")
 
@@ -32,6 +35,8 @@ class RuntimeSettings(Settings):
     decode: Literal["workers", "device"] = "workers"
     """``device`` decodes JPEG files with nvJPEG, and crops them on the GPU."""
     compile: bool = False
+    activation_checkpointing: bool = False
+    """Recompute a ViT's activations in the backward pass, so that more images fit at once."""
     checkpoint_minutes: PositiveFloat = 15.0
     tensorboard: bool = False
     probe_images: NonNegativeInt = 10000
@@ -65,6 +70,9 @@ class TrainConfig(Settings, Generic[MethodConfigT]):
     def experiment(self) -> dict[str, Any]:
         """The settings that decide the weights, by dotted key. The data counts by content."""
         values = flatten(self.model_dump(mode="json", exclude={"runtime", "data"}))
+        for name in self.method.later_settings:
+            if getattr(self.method, name) == type(self.method).model_fields[name].default:
+                del values[f"method.{name}"]
         return {k: v for k, v in values.items() if v is not None or k not in _LATER_SETTINGS}
 
     def to_yaml(self) -> str:
@@ -97,7 +105,10 @@ def config_type(method: type[Method]) -> type[Config]:
     return TrainConfig[method.Config]  # type: ignore[name-defined]
 
 
-def default_recipe(dataset: Dataset, device: torch.device) -> str:
+def default_recipe(dataset: Dataset, device: torch.device, for_vit: bool = False) -> str:
+    if for_vit:
+        usual = default_recipe(dataset, torch.device("meta"))  # None of them is for a CPU alone.
+        return f"{usual}-vit" if usual in ("tiny", "cifar") else "vit"
     if dataset.recipe:
         return dataset.recipe
     if device.type == "cpu":

@@ -73,6 +73,8 @@ class Method(nn.Module):
         """The settings under ``method``. A subclass adds its own, each with a default."""
 
         name: str = ""
+        later_settings: ClassVar[tuple[str, ...]] = ()
+        """Those added since runs were made. At their defaults, new runs still group with those."""
 
     caveat: ClassVar[str | None] = None
     """What readers of its results must know, as in "This method is <caveat>"."""
@@ -80,6 +82,8 @@ class Method(nn.Module):
     """The settings to try when the run collapses."""
     needs_labels: ClassVar[bool] = False
     """Whether batches carry labels. Every table then says that the method used them."""
+    needs_vit: ClassVar[bool] = False
+    """Whether it refuses any backbone but a Vision Transformer, whose recipes are its default."""
 
     def __init__(self, config: Any, setup: Setup) -> None:
         super().__init__()
@@ -105,8 +109,8 @@ class Method(nn.Module):
     def adjust_optimizer_group(self, group: dict[str, Any], position: Position) -> None:
         """Change the scheduled ``lr`` or ``weight_decay`` of one step.
 
-        The group also has the schedule's ``start_lr``, ``peak_lr``, ``final_lr`` and
-        ``warmup_batches``.
+        The group also has the schedule's ``start_lr``, ``peak_lr``, ``final_lr``,
+        ``warmup_batches``, ``start_decay`` and ``final_decay``.
         """
 
     def backbones(self) -> dict[str, nn.Module]:

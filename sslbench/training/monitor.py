@@ -45,7 +45,7 @@ class Monitor:
         config, self._trainer = trainer.config, trainer
         rows = np.random.default_rng(0).permutation(len(split))[: config.runtime.probe_images]
         self._labels = None if split.labels is None or split.labels.ndim > 1 else split.labels[rows]
-        self._count, self._stream = len(rows), None
+        self.images, self._stream = len(rows), None
         if len(rows) > 1:
             plan = replace(trainer.plan, images=len(rows), batch_size=2 * trainer.plan.batch_size)
             centre = Crops(
@@ -71,6 +71,17 @@ class Monitor:
         finally:
             method.train()
 
+    @property
+    def queries(self) -> int:
+        return _queries(self.images)
+
+    def knn(self, figures: Record | None = None) -> float | None:
+        """The evaluated branch's, from these figures or anew. Without labels there is none."""
+        if self._labels is None:
+            return None
+        branch = next(iter(self._trainer.method.backbones()))
+        return (figures or self.measure()).get(f"knn_{branch}")
+
     def _figures(self, method: Method, features: dict[str, Tensor]) -> Record:
         evaluated = next(iter(features.values()))
         figures = {"embedding_rank": effective_rank(evaluated)}
@@ -85,7 +96,7 @@ class Monitor:
         """(N, D) for each branch, from all processes."""
         parts = [part for _, part in self.encode()]
         joined = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
-        return {name: distributed.all_gather(own)[: self._count] for name, own in joined.items()}
+        return {name: distributed.all_gather(own)[: self.images] for name, own in joined.items()}
 
     @torch.no_grad()
     def encode(self) -> Generator[tuple[float, dict[str, Tensor]], None, None]:
@@ -100,7 +111,7 @@ class Monitor:
                 with autocast(trainer.device, trainer.dtype):
                     part = {name: upcast(net._call_impl(images)) for name, net in backbones.items()}
                 done += len(images)
-                yield done * trainer.plan.processes / self._count, part
+                yield done * trainer.plan.processes / self.images, part
 
     def show_epoch(self, history: list[Record], terms: list[str]) -> None:
         method, epochs = self._trainer.method, self._trainer.plan.epochs
@@ -131,9 +142,13 @@ def _prototype_use(method: Method, features: Tensor) -> dict[str, float]:
     }
 
 
+def _queries(images: int) -> int:
+    return max(round(_QUERY_SHARE * images), 1)
+
+
 def _knn(features: Tensor, labels: Tensor) -> float:
     """Top-1 in percent of a fifth of the sample, with the rest as the bank."""
-    queries = max(round(_QUERY_SHARE * len(features)), 1)
+    queries = _queries(len(features))
     k = min(_NEIGHBOURS, len(features) - queries)
     similarities, rows = nearest_neighbours(features[queries:], features[:queries], k)
     votes = weighted_vote(similarities, labels[queries:][rows], int(labels.max()) + 1, _TEMPERATURE)

@@ -1,11 +1,13 @@
 """The optimisers: three that go by the name LARS, and torch's SGD and AdamW."""
 
+import re
 from collections.abc import Iterable
+from itertools import groupby
 from typing import Any, Literal
 
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat
-from torch import Tensor
+from torch import Tensor, nn
 
 from sslbench.runtime.settings import Settings
 
@@ -30,6 +32,12 @@ class OptimizerSettings(Settings):
     """The trust coefficient of the LARS variants."""
     clip_norm: PositiveFloat | None = None
     """Limit each tensor's gradient to this norm."""
+    backbone_lr_scale: PositiveFloat | None = None
+    """Multiplies the backbone's rate."""
+    layer_decay: float | None = Field(default=None, gt=0, le=1)
+    """Multiplies it again for each block further from the output."""
+    frozen_backbone_epochs: NonNegativeFloat | None = None
+    """For so long only the head learns. Then the backbone's rate rises for as long again."""
 
 
 class LARS(torch.optim.Optimizer):
@@ -100,6 +108,35 @@ def _adapted_updates(weights: list[Tensor], group: dict[str, Any]) -> list[Tenso
     ratios = torch.where(norms == 0, ratio_without_gradient, ratios)
     torch._foreach_mul_(updates, torch.where(weight_norms == 0, 1.0, ratios).unbind())
     return updates
+
+
+def by_layer(
+    groups: list[dict[str, Any]], backbones: Iterable[nn.Module], settings: OptimizerSettings
+) -> list[dict[str, Any]]:
+    """Split the groups, the heads first, if the backbone's layers have rates of their own."""
+    if not (settings.backbone_lr_scale or settings.layer_decay or settings.frozen_backbone_epochs):
+        return groups
+    depths: dict[Tensor, int] = {}
+    for backbone in backbones:
+        # A block is a name up to its first index, as in blocks.3 or layer2.0.
+        named = reversed(list(backbone.named_parameters()))
+        blocks = groupby(named, lambda item: re.findall(r"^.*?\b\d+\.", item[0]))
+        depths |= {w: depth for depth, (_, block) in enumerate(blocks) for _, w in block}
+    parts = []
+    for depth in [None, *sorted(set(depths.values()))]:
+        for group in groups:
+            part = group | {"params": [w for w in group["params"] if depths.get(w) == depth]}
+            if depth is not None:
+                scale = (settings.backbone_lr_scale or 1) * (settings.layer_decay or 1) ** depth
+                part |= {"lr_scale": group.get("lr_scale", 1) * scale, "is_backbone": True}
+            parts.append(part)
+    return [part for part in parts if part["params"]]
+
+
+def backbone_share(settings: OptimizerSettings, epochs: float) -> float:
+    """The share of its scheduled rate that the backbone takes, so many epochs into the run."""
+    frozen = settings.frozen_backbone_epochs
+    return min(max(epochs / frozen - 1, 0), 1) if frozen else 1
 
 
 def build_optimizer(

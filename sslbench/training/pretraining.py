@@ -43,7 +43,10 @@ class Pretraining(Loop):
         self.monitor = Monitor(run.data.monitored, trainer)
         self._history: list[Record] = []
         self._totals = _EpochTotals()
+        self._knn_at_start: dict[int, float] = {}
+        """That of the weights of ``init``, by the number of images that it was measured on."""
         if run.saved:
+            self._knn_at_start = run.saved.get("knn_at_start", {})
             trainer.load_state_dict(run.saved)
             self.step, self._history = run.saved["step"], run.saved["history"]
             self._totals = _EpochTotals(**run.saved["tally"])
@@ -65,6 +68,9 @@ class Pretraining(Loop):
 
     def train(self, last_step: int) -> None:
         if self.step == self.pending == 0:
+            if self._run.config.init and (knn := self.monitor.knn()) is not None:
+                self._knn_at_start = {self.monitor.images: knn}
+                logger.info(f"Held-out k-NN of the initial weights: {knn:.1f}")
             self.prepare(self.plan.batches_per_epoch)
         try:
             self._call("on_train_start")
@@ -81,6 +87,25 @@ class Pretraining(Loop):
                 f"{self._run.folder.path}. Add --resume to go on.",
                 stop_signal,
             )
+        if distributed.all_max(self.monitor.images in self._knn_at_start)[0]:
+            self._compare_with_start()
+
+    def _compare_with_start(self) -> None:
+        is_measured = self._history and self._history[-1]["step"] == self.step
+        now = self.monitor.knn(self._history[-1] if is_measured else None)
+        if now is None:  # On any process but the first.
+            return
+        before = self._knn_at_start[self.monitor.images]
+        scores = (
+            f"Held-out k-NN on {self.monitor.queries:,} training images: {before:.1f} before, "
+            f"{now:.1f} after."
+        )
+        if now >= before:
+            return logger.info(scores)
+        return logger.warning(
+            f"{scores} It got worse. Keep the weights of --init, or try a lower optimizer.lr, or "
+            "views that leave intact what tells your classes apart."
+        )
 
     def _call(self, event: str, *arguments: Any) -> None:
         """A callback's error stops the run, and is raised once that has been saved."""
@@ -170,6 +195,7 @@ class Pretraining(Loop):
         state = describe(self.trainer.method, run.config) | self.trainer.state_dict()
         state |= run.data.state_dict() | {"group": run.group, "code": run.recorded_code}
         state |= {"step": self.step, "history": self._history, "tally": vars(self._totals)}
+        state |= {"knn_at_start": self._knn_at_start}
         state |= {"pending": self.pending, "device": device_name(self.trainer.device)}
         if distributed.rank() == 0:
             write_checkpoint(run.folder.checkpoint, state)

@@ -63,3 +63,67 @@ tiny:
     grayscale: 0
   optimizer.trust: 0.01
   runtime.probe_images: 500
+
+# DINO's default for a ViT-S/16. On fewer images than ImageNet's it scales as `folder` does.
+vit:
+  extends: folder
+  batch_size: {per_image: 0.125, least: 2, most: 512}
+  batch_norm_group: null
+  backbone:
+    arch: timm:vit_small_patch16_224
+    zero_init_residual: false
+    args.drop_path_rate: 0.1
+  views: {area: [0.4, 1.0], local_views: 8, local_area: [0.05, 0.4]}
+  optimizer: &adamw
+    name: adamw
+    lr: 5.0e-4
+    scale_lr: true
+    start_lr: 0
+    final_lr: 1.0e-6
+    warmup_epochs: 10
+    weight_decay: 0.04
+    final_weight_decay: 0.4
+    decay_biases: null
+    clip_norm: 3
+
+# After Gani et al., "How to train Vision Transformer on small-scale datasets?" (2022).
+cifar-vit:
+  extends: cifar
+  epochs: 200
+  batch_size: {per_image: 0.25, least: 2, most: 512}
+  batch_norm_group: null
+  backbone:
+    arch: timm:vit_tiny_patch16_224
+    small_stem: false
+    zero_init_residual: false
+    args: {img_size: 32, patch_size: 4, depth: 9, num_heads: 12, mlp_ratio: 2, drop_path_rate: 0.1}
+  views: {area: [0.7, 1.0], local_views: 8, local_area: [0.2, 0.5]}
+  optimizer: {<<: *adamw, lr: 1.0e-4, warmup_epochs: 30}
+
+tiny-vit:
+  extends: tiny
+  batch_size: {per_image: 0.25, least: 2, most: 64}
+  batch_norm_group: null
+  backbone:
+    arch: timm:vit_tiny_patch16_224
+    args: {img_size: 16, patch_size: 4, embed_dim: 32, depth: 2, num_heads: 2, mlp_ratio: 2}
+  optimizer: {<<: *adamw, lr: 2.0e-3, scale_lr: false, warmup_epochs: 1}
+
+# The backbone, views.size, views.mean and views.std come from the weights of --init.
+# A method's settings are those of its other short run.
+adapt:
+  extends: cpu
+  epochs: 3
+  batch_size: {per_image: 0.05, least: 2, most: 64}
+  batch_norm_group: null
+  views: {area: [0.5, 1.0], grayscale: 0, hue: 0}
+  optimizer:
+    <<: *adamw
+    lr: 1.0e-3
+    scale_lr: false
+    warmup_epochs: 0
+    final_weight_decay: null
+    backbone_lr_scale: 0.2
+    layer_decay: 0.9
+    frozen_backbone_epochs: 0.25
+  runtime.probe_images: 5000

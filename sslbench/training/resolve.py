@@ -14,8 +14,9 @@ from torch import nn
 
 from sslbench.data.dataset import Dataset
 from sslbench.data.sources import Data, default_training_data, open_dataset
-from sslbench.encoders.encoder import digest_module
-from sslbench.nn import Crops
+from sslbench.encoders.backbones import BackboneSettings, build_backbone
+from sslbench.encoders.encoder import Encoder, digest_module
+from sslbench.nn import Crops, patch_size
 from sslbench.runtime import plugins
 from sslbench.runtime.code_hash import code_hash
 from sslbench.runtime.distributed import once_per_machine
@@ -23,6 +24,7 @@ from sslbench.runtime.errors import UsageError
 from sslbench.runtime.files import data_root, plain_name
 from sslbench.runtime.log import logger
 from sslbench.runtime.settings import flatten, merge, validate
+from sslbench.training.adaptation import ADAPT, implied_settings, load_weights
 from sslbench.training.batches import Plan, images_that_fit
 from sslbench.training.config import Config, config_type, default_recipe, recipe_values
 from sslbench.training.method import Method
@@ -30,6 +32,8 @@ from sslbench.training.run_folder import RunFolder
 from sslbench.training.training_set import TrainingSet
 
 _WORKED_OUT = ("accumulation", "optimizer.warmup_epochs")
+# What a recipe says of its own ViT's size does not hold for one that the user names.
+_SHAPE = tuple(f"backbone.args.{key}" for key in ("embed_dim", "depth", "num_heads", "mlp_ratio"))
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,7 @@ class Run:
         code: a hash of the code of the method and the backbone, unless they are built in.
         saved: the checkpoint to go on from.
         worked_out: the settings that, unless they are given, follow from the machine or the others.
+        weights: what the backbone starts from, unless the run is resumed.
     """
 
     method: type[Method]
@@ -52,6 +57,7 @@ class Run:
     folder: RunFolder
     saved: dict[str, Any] | None
     worked_out: Sequence[str]
+    weights: str | nn.Module | None = None
 
     @property
     def crops(self) -> Sequence[Crops]:
@@ -79,6 +85,7 @@ class Objects:
     method: type[Method] | None = None
     data: Data | None = None
     backbone: nn.Module | None = None
+    init: nn.Module | None = None
 
 
 def resolve(
@@ -107,8 +114,20 @@ def resolve(
         _training_set, partial(open_data, source), method, saved, folder, skip_corrupt
     )
     data = once_per_machine(opening) if objects.data is None else opening()
-    recipe = str(given.get("recipe") or default_recipe(data.dataset, device))
-    defaults = recipe_values(method, recipe, len(data.split))
+    recipe = str(
+        given.get("recipe") or _pick_recipe(method, given, objects.backbone, data.dataset, device)
+    )
+    arch = flatten(given).get("backbone.arch")
+    weights = None if saved else given.get("init") if objects.init is None else objects.init
+    implied: dict[str, Any] = {}
+    if recipe == ADAPT and not saved:
+        if weights is None:
+            raise UsageError(f"The recipe {ADAPT} goes on from trained weights. Give --init.")
+        weights = load_weights(weights if objects.init else str(weights), objects.backbone)
+        if isinstance(weights, Encoder):
+            implied = implied_settings(weights, arch in (None, weights.model.arch))
+    recipe_for = partial(_recipe_for, method, recipe, len(data.split), implied, arch is not None)
+    defaults = recipe_for()
     identity = {
         "method.name": plugins.canonical_name("method", reference),
         "data": data.dataset.location or plugins.OBJECT + data.dataset.name,
@@ -132,7 +151,7 @@ def resolve(
     )
     plan = Plan.of(config, len(data.split), processes, most)
     unplanned = flatten(defaults)
-    defaults = recipe_values(method, recipe, len(data.split), plan.batch_size * processes)
+    defaults = recipe_for(plan.batch_size * processes)
     worked_out = [key for key, value in flatten(defaults).items() if value != unplanned[key]]
     config = validate(type(config), merge(defaults, given, identity))
     if "optimizer.warmup_epochs" not in flatten(given):
@@ -146,7 +165,40 @@ def resolve(
         start += digest_module(objects.backbone)
     group = saved["group"] if saved else _group(config, changed, start, processes)
     code = code_hash(*kinds, with_sslbench=False)
-    return Run(method, config, plan, data, group, code, folder, saved, [*_WORKED_OUT, *worked_out])
+    worked_out = [*_WORKED_OUT, *worked_out]
+    return Run(method, config, plan, data, group, code, folder, saved, worked_out, weights)
+
+
+def _pick_recipe(
+    method: type[Method],
+    given: dict[str, Any],
+    module: nn.Module | None,
+    dataset: Dataset,
+    device: torch.device,
+) -> str:
+    """Weights alone are adapted. Beside a backbone's settings, they only start a usual run."""
+    values = flatten(given)
+    chosen = {f"backbone.{key}" for key in BackboneSettings.model_fields} & values.keys()
+    if values.get("init") and not chosen:
+        return ADAPT
+    is_vit = method.needs_vit
+    if (arch := values.get("backbone.arch")) and not values.get("init"):
+        with torch.device("meta"), torch.random.fork_rng(devices=[]):
+            named = module or build_backbone(validate(BackboneSettings, {"arch": arch}, "backbone."))
+        is_vit |= bool(patch_size(named))
+    return default_recipe(dataset, device, is_vit)
+
+
+def _recipe_for(
+    method: type[Method],
+    name: str,
+    images: int,
+    implied: dict[str, Any],
+    is_named: bool,
+    at_once: int | None = None,
+) -> dict[str, Any]:
+    values = flatten(recipe_values(method, name, images, at_once))
+    return merge({k: v for k, v in values.items() if not (is_named and k in _SHAPE)}, implied)
 
 
 def _method_reference(asked: dict[str, Any], before: dict[str, Any]) -> str:
@@ -242,7 +294,8 @@ def _refuse_changes(folder: RunFolder, before: dict[str, Any], now: dict[str, An
 
 def _starting_anew(folder: RunFolder) -> str:
     weights = f" and --init {folder.checkpoint}" if folder.checkpoint.exists() else ""
-    return f"start a new run with another --out{weights}"
+    same = " (it adapts them, unless you name a --recipe)" if weights else ""
+    return f"start a new run with another --out{weights}{same}"
 
 
 def _changes_to_recipe(config: Config, defaults: dict[str, Any]) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -11,12 +11,14 @@ from torch import nn
 from sslbench.data.sources import Data
 from sslbench.data.views.fixed import describe_input
 from sslbench.encoders.backbones import copy_module
-from sslbench.encoders.encoder import digest_module
+from sslbench.encoders.encoder import Encoder, digest_module
+from sslbench.nn import patch_size
 from sslbench.runtime import distributed, plugins
 from sslbench.runtime.devices import dtype_name
 from sslbench.runtime.errors import RunError, UsageError
 from sslbench.runtime.log import logger
 from sslbench.runtime.settings import Overrides, merge, parse_overrides, read_yaml
+from sslbench.training.adaptation import ADAPT
 from sslbench.training.callbacks import Callback, TensorBoard
 from sslbench.training.config import with_method_group
 from sslbench.training.estimate import estimate
@@ -60,7 +62,8 @@ def train(
             they would have been.
         out: the run's folder; by default ``runs/METHOD-DATA``.
         resume: go on with the run in that folder, or start it if there is none.
-        init: weights for the backbone, in any form that ``load_encoder`` takes.
+        init: weights for the backbone, in any form that ``load_encoder`` takes. With no recipe
+            or backbone beside them, they are adapted, and decide the architecture and the input.
         dry_run: print the config, the step count, and estimates of time and memory.
 
     Raises:
@@ -74,10 +77,14 @@ def train(
     if not all(isinstance(callback, Callback) for callback in watchers):
         raise UsageError("callbacks takes instances of subclasses of sslbench.Callback.")
     chosen = distributed.start(device)
+    is_own_module = isinstance(init, nn.Module) and not isinstance(init, Encoder)
+    if is_own_module and backbone is None and recipe in (None, ADAPT):
+        backbone, recipe = cast(nn.Module, init), ADAPT
     objects = Objects(
         None if isinstance(method, str | None) else plugins.load("method", method, Method),
         None if isinstance(data, str | Path) else data,
         copy_module(backbone) if isinstance(backbone, nn.Module) else None,
+        init if isinstance(init, nn.Module) else None,
     )
     flags = {
         "method": plugins.canonical_name("method", objects.method) if objects.method else method,
@@ -103,9 +110,8 @@ def train(
     distributed.barrier()  # Every process has looked at the folder before the first one writes.
 
     with _explaining_memory_errors(run):
-        weights = None if run.saved else init if isinstance(init, nn.Module) else run.config.init
         classes = len(run.data.dataset.classes) if run.method.needs_labels else 0
-        network = build_method(run.method, run.config, run.plan, weights, objects.backbone, classes)
+        network = build_method(run.method, run.config, run.plan, run.weights, objects.backbone, classes)
         trainer = Trainer(network, run.config, run.plan, chosen)
         _announce(run, trainer)
         if dry_run:
@@ -161,6 +167,12 @@ def _announce(run: Run, trainer: Trainer) -> None:
             f"Only the backbone starts from {config.init}. The head, the prototypes and the "
             "optimiser start afresh."
         )
+    if (patch := patch_size(trainer.method.setup.backbone)) and "lar" in config.optimizer.name:
+        logger.warning(
+            f"The recipe {config.recipe} is meant for a ResNet. It trains this ViT with "
+            f"{config.optimizer.name}, on {(config.views.size // patch) ** 2} patches. Use "
+            f"--recipe {ADAPT if config.init else 'vit, cifar-vit or tiny-vit'}."
+        )
     if config.optimizer.warmup_epochs >= config.epochs:
         logger.warning("The run ends within its warm-up. Lower optimizer.warmup_epochs.")
     if run.has_other_code:
@@ -194,7 +206,7 @@ def _explaining_memory_errors(run: Run) -> Iterator[None]:
             total = plan.batch_size // 2 * parts * plan.processes
             advice = f"Halve that with --set batch_size={total} --set accumulation={parts}"
         if run.folder.checkpoint.exists():
-            advice += f", in a new run with --init {run.folder.checkpoint}"
+            advice += f", in a new run with --recipe {run.config.recipe} --init {run.folder.checkpoint}"
         raise RunError(
             f"Out of memory with {plan.batch_size} images at a time on a device. {advice}."
         ) from error

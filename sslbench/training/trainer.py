@@ -13,16 +13,15 @@ from torch.nn.parallel import DistributedDataParallel
 
 from sslbench.algorithms.batch_norm import SyncBatchNorm
 from sslbench.encoders.backbones import build_backbone, feature_width, takes_channels_last
-from sslbench.encoders.encoder import Encoder
-from sslbench.encoders.loading import load_encoder
-from sslbench.nn import Position, warmup_cosine
+from sslbench.nn import Position, patch_size, warmup_cosine
 from sslbench.runtime import distributed
 from sslbench.runtime.devices import autocast, network_dtype, seed_generators, upcast
 from sslbench.runtime.errors import UsageError
+from sslbench.training.adaptation import initialise, load_weights
 from sslbench.training.batches import Plan
 from sslbench.training.config import Config
 from sslbench.training.method import Batch, DataPass, Method, Setup
-from sslbench.training.optimizers import build_optimizer, clip_each_gradient
+from sslbench.training.optimizers import backbone_share, build_optimizer, by_layer, clip_each_gradient
 
 
 class _Stream(IntEnum):
@@ -51,8 +50,22 @@ def build_method(
     seed_generators(torch.device("cpu"), config.seed, _Stream.BUILD)
     backbone = build_backbone(config.backbone, module)
     if init is not None:
-        _initialise(backbone, init, config.backbone.arch)
+        initialise(backbone, load_weights(init, module), config.backbone.arch)
+    patch = patch_size(backbone)
+    if kind.needs_vit and not patch:
+        raise UsageError(
+            f"{config.method.name} needs a Vision Transformer, and {config.backbone.arch} is none. "
+            "Use --recipe vit, cifar-vit or tiny-vit, or give --init a ViT's weights."
+        )
+    if config.runtime.activation_checkpointing:
+        _recompute_activations(backbone)
     sides = [crops.size for crops in kind.choose_views(config.method, config.views.crops)]
+    if patch and (odd := next((side for side in sides if side % patch), None)):
+        raise UsageError(
+            f"The backbone cannot take images of {odd} pixels, as its patches have {patch}. Set "
+            "views.size, views.local_size and any of the method's own to multiples of that, such "
+            f"as {max(round(odd / patch), 1) * patch}."
+        )
     width = feature_width(backbone, sides)
     is_channels_last = module is None or takes_channels_last(backbone, sides[0])
     if not is_channels_last:
@@ -67,18 +80,15 @@ def build_method(
     return method.to(memory_format=torch.channels_last) if is_channels_last else method
 
 
-def _initialise(backbone: nn.Module, weights: str | nn.Module, arch: str) -> None:
-    source = load_encoder(weights) if isinstance(weights, str) else weights
-    given = (source.network if isinstance(source, Encoder) else source).state_dict()
-    needed = backbone.state_dict()
-    for name in [*needed, *given]:
-        if name not in given or name not in needed or given[name].shape != needed[name].shape:
-            found = source.model.arch if isinstance(source, Encoder) else type(source).__name__
-            raise UsageError(
-                f"--init is a {found}, and its tensor {name} does not match this run's {arch}. "
-                "Set backbone.arch and backbone.small_stem to suit it."
-            )
-    backbone.load_state_dict(given)
+def _recompute_activations(backbone: nn.Module) -> None:
+    """BatchNorm would take a second batch's statistics, so this is for transformers only."""
+    has_batch_norm = any(hasattr(layer, "running_mean") for layer in backbone.modules())
+    if has_batch_norm or not (enable := getattr(backbone, "set_grad_checkpointing", None)):
+        raise UsageError(
+            "runtime.activation_checkpointing needs a timm backbone without BatchNorm, such as a "
+            "ViT. Drop it, and raise accumulation to save memory."
+        )
+    enable()
 
 
 class Trainer:
@@ -118,7 +128,7 @@ class Trainer:
                     f"{type(self.method).__name__}.optimizer_groups has {name} in {uses[weight]} "
                     "groups. Put each trained weight in one."
                 )
-        return groups
+        return by_layer(groups, self.method.backbones().values(), self.config.optimizer)
 
     @contextmanager
     def _forward_pass(self) -> Iterator[None]:
@@ -203,11 +213,15 @@ class Trainer:
         peak = settings.lr * (self.config.batch_size / 256 if settings.scale_lr else 1)
         warmup = round(settings.warmup_epochs * position.batches_per_epoch)
         lr = warmup_cosine(*at, peak, settings.final_lr, warmup, settings.start_lr)
-        decay, scale = settings.weight_decay, declared.get("lr_scale", 1)
-        if settings.final_weight_decay is not None:
-            decay = warmup_cosine(*at, decay, settings.final_weight_decay)
+        scale = declared.get("lr_scale", 1)
+        if declared.get("is_backbone"):
+            scale *= backbone_share(settings, position.batch / position.batches_per_epoch)
+        decay = final = declared.get("weight_decay", settings.weight_decay)
+        if settings.final_weight_decay is not None and "weight_decay" not in declared:
+            final = settings.final_weight_decay
         rates = {"peak_lr": peak, "start_lr": settings.start_lr, "final_lr": settings.final_lr}
-        group = {"weight_decay": decay, "warmup_batches": warmup} | declared
+        group = {"start_decay": decay, "final_decay": final, "warmup_batches": warmup} | declared
+        group["weight_decay"] = warmup_cosine(*at, decay, final)
         group |= {name: rate * scale for name, rate in (rates | {"lr": lr}).items()}
         self.method.adjust_optimizer_group(group, position)
         return group

@@ -1,0 +1,122 @@
+"""iBOT: image BERT pre-training with an online tokenizer (Zhou et al., 2022).
+
+DINO, and a loss on the patches that the student cannot see. One head serves both kinds of token.
+"""
+
+import math
+
+import torch
+from pydantic import Field, NonNegativeFloat, PositiveFloat
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from sslbench import Batch, Setup
+from sslbench.nn import full_precision, patch_size, patch_tokens, to_device, upcast
+
+from .dino import DINO
+
+__all__ = ["IBOT"]
+
+_FAILURES_IN_A_ROW = 10
+_LEAST_ASPECT = 0.3
+
+
+class IBOT(DINO):
+    class Config(DINO.Config):
+        prototypes: int = Field(default=8192, ge=2, le=2**22)
+        head_batch_norm: bool = False
+        patch_weight: NonNegativeFloat = 1.0
+        patch_temperature: PositiveFloat | None = None
+        """The teacher's final temperature on patches. None is ``teacher_temperature``."""
+        mask_probability: float = Field(default=0.5, ge=0, le=1)
+        """The share of global views that are masked."""
+        least_masked: float = Field(default=0.1, ge=0, le=1)
+        most_masked: float = Field(default=0.5, ge=0, le=1)
+        """The share of such a view's patches that are hidden is uniform between these two."""
+
+    config: Config
+    patch_center: Tensor
+    needs_vit = True
+
+    def __init__(self, config: Config, setup: Setup) -> None:
+        super().__init__(config, setup)
+        stem = next(layer for layer in setup.backbone.modules() if isinstance(layer, nn.Conv2d))
+        self.patch_size = patch_size(setup.backbone) or 1
+        self.mask_token = nn.Parameter(torch.zeros(stem.out_channels))
+        self.register_buffer("patch_center", torch.zeros(config.prototypes))
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        config, (images, *local) = self.config, (kind.flatten(0, 1) for kind in batch.views)
+        shares = config.least_masked, config.most_masked
+        grid = images.shape[-1] // self.patch_size
+        # Drawn on the host, so that the number of hidden patches is known without a wait.
+        masks = block_masks(len(images), grid, config.mask_probability, shares)
+        rows, weights = hidden_rows(masks)
+        drawn = masks, rows, weights.to(images.dtype)
+        masks, rows, weights = (to_device(own, images.device) for own in drawn)
+
+        features, patches = patch_tokens(self.student.backbone, images, masks, self.mask_token)
+        tokens = [features, *map(self.student.backbone, local), patches.flatten(0, 1)[rows]]
+        student = self.logits(self.student, self.student.head(torch.cat(tokens)))
+        student, student_patches = student.tensor_split([-len(rows)])
+
+        targets, patches = patch_tokens(self.teacher.backbone, images)
+        embedded = self.teacher.head(torch.cat([targets, patches.flatten(0, 1)]))
+        targets, patches = embedded.tensor_split([len(images)])
+        by_view = (-1, len(images) // 2)
+        terms = self.class_terms(
+            student.unflatten(0, by_view),
+            self.logits(self.teacher, targets).unflatten(0, by_view),
+            features.unflatten(0, by_view),
+            batch.position.epoch,
+        )
+
+        temperature = self.teacher_temperature(batch.position.epoch, config.patch_temperature)
+        codes = self.targets(self.logits(self.teacher, patches[rows]), self.patch_center, temperature)
+        patch = patch_loss(student_patches, codes, weights, config.temperature)
+        # Logits are linear in the unit embeddings, so their mean needs no (2 N P, K) tensor.
+        mean = F.normalize(upcast(patches), dim=-1).mean(0)
+        self.move_center(self.patch_center, self.scores(self.teacher, mean)[None, None])
+        return terms | {"loss": terms["loss"] + config.patch_weight * patch, "patch": patch}
+
+    def chance_loss(self) -> float:
+        masked = self.config.patch_weight * self.config.mask_probability
+        return (1 + masked) * super().chance_loss()
+
+
+def block_masks(count: int, grid: int, probability: float, shares: tuple[float, float]) -> Tensor:
+    """(count, grid * grid) on the CPU, true for hidden patches, which lie in random rectangles."""
+    masks, cells = torch.zeros(count, grid, grid, dtype=torch.bool), torch.arange(grid)
+    share = shares[0] + (shares[1] - shares[0]) * torch.rand(count)
+    left = (share * grid**2).floor() * (torch.rand(count) < probability)
+    failures, least_area = torch.zeros(count), max(grid // 3, 1) ** 2
+    while len(active := ((left > 0) & (failures < _FAILURES_IN_A_ROW)).nonzero()[:, 0]):
+        lots, budget = torch.rand(4, len(active)), left[active]
+        area = least_area + (budget - least_area) * lots[0]
+        aspect = (math.log(_LEAST_ASPECT) * (1 - 2 * lots[1])).exp()
+        sides = torch.stack([area * aspect, area / aspect]).sqrt().round()[..., None]
+        starts = (lots[2:, :, None] * (grid - sides + 1)).floor()
+        rows, columns = (starts <= cells) & (cells < starts + sides)
+        new = rows[:, :, None] & columns[:, None] & ~masks[active]
+        added = new.sum((1, 2))
+        fits = (sides < grid).all(0)[:, 0] & (added > 0) & (added <= budget)
+        masks[active] |= new & fits[:, None, None]
+        left[active] -= added * fits
+        failures[active] = (failures[active] + 1) * ~fits
+    return masks.flatten(1)
+
+
+def hidden_rows(masks: Tensor) -> tuple[Tensor, Tensor]:
+    """The flat indices (M,) of the true entries of masks (B, P), and their weights in the loss.
+
+    Each of the B views weighs the same. If none is masked, one row of weight 0 keeps M above 0.
+    """
+    weights = (masks.double() / masks.sum(1, keepdim=True).clamp(min=1) / len(masks)).flatten()
+    rows = weights.nonzero()[:, 0] if masks.any() else torch.zeros(1, dtype=torch.long)
+    return rows, weights[rows]
+
+
+@full_precision
+def patch_loss(student: Tensor, targets: Tensor, weights: Tensor, temperature: float) -> Tensor:
+    """The student's logits (M, K) of hidden patches predict the teacher's targets for them."""
+    return -(weights * (targets * (student / temperature).log_softmax(-1)).sum(-1)).sum()
