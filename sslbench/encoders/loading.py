@@ -98,6 +98,8 @@ def open_source(source: str | Path, settings: Mapping[str, Any]) -> Checkpoint:
             fetch_release(source), {**RELEASES[source].settings, **settings}
         )
         checkpoint.record |= {"name": source, "release": source}
+        if caveat := RELEASES[source].caveat:
+            checkpoint.record["caveat"] = caveat
         _check_views(checkpoint, source)
         return checkpoint
     if path.is_dir():
