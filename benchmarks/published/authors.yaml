@@ -1,4 +1,4 @@
-# What the authors of CoKe, MIRA, OBoW and PCL report for their own ResNet-50 releases.
+# What the authors report for their own releases, which are ResNet-50s unless a ViT is named.
 
 settings:
   linear:  # Each has a probe of its own, so this asks only for a full-length one.
