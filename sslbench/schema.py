@@ -173,6 +173,8 @@ class Model(_Record):
 
     Attributes:
         sha256: identifies the weights. Where it is None, ``source`` does.
+        layer: the layers that gave the features, where they were chosen, with commas between.
+        assumed: the ``encoder`` settings that its file did not reveal, as they were taken.
         source: the file's name or the model's address, never a path of one machine.
         release: the official release's name, when the weights were asked for by it.
         caveat: what every table must say of this model, such as that its method was re-implemented.
@@ -189,6 +191,8 @@ class Model(_Record):
     arch: str | None = None
     branch: str | None = None
     pooling: str | None = None
+    layer: str | None = _later(None)
+    assumed: dict[str, JsonValue] = _later({})
     source: str | None = None
     release: str | None = None
     caveat: str | None = None

@@ -56,8 +56,8 @@ def feature_maps(
         if stem is not None:
             hooks.enter_context(stem.register_forward_hook(embed))
         for layer in layers:
-            for module in modules.values() if layer == LAST else [_find(modules, layer)]:
-                hooks.enter_context(module.register_forward_hook(partial(keep, layer)))
+            for name in modules if layer == LAST else [find_layer(modules, layer)]:
+                hooks.enter_context(modules[name].register_forward_hook(partial(keep, layer)))
         pooled = backbone(images)
     width = pooled.shape[1]
     outputs[LAST] = outputs.get((width, True), outputs.get((width, False), pooled))
@@ -75,12 +75,12 @@ def patch_tokens(
     return pooled, last.flatten(2).mT
 
 
-def _find(modules: dict[str, nn.Module], layer: str) -> nn.Module:
-    """The outermost module of this name, under whatever wraps the network."""
+def find_layer(modules: dict[str, nn.Module], layer: str) -> str:
+    """The full name of the outermost module of this name, under whatever wraps the network."""
     found = [name for name in modules if f".{name}".endswith(f".{layer}")]
     if not found:
         raise unknown_name("layer", layer, filter(None, modules))
-    return modules[min(found, key=len)]
+    return min(found, key=len)
 
 
 def _on_grid(output: Tensor, grid: list[int], layer: str) -> Tensor:

@@ -148,6 +148,11 @@ def cluster(
     encoder = rank_zero_first(
         lambda: load_encoder(weights, branch=branch, set=own, backbone=backbone)
     )
+    if trained and encoder.readout:
+        raise UsageError(
+            "The prototypes were trained on the network's own output. Drop encoder.pooling and "
+            "encoder.layer, or cluster with --k."
+        )
     folder = _make_output_folder(out, data, plan, f"{items.name}-{encoder.model.name}")
     extractor = Extractor(encoder, chosen, settings.extraction)
     extracted = extractor.extract([Request(split) for split in images.splits], items.name)

@@ -93,7 +93,7 @@ def backbone_encoder(backbone: BackboneSettings, network: nn.Module | None = Non
     pooling = "average"
     if backbone.arch.startswith("timm:"):
         pooling = _timm_pooling(network)
-        conditions |= _accept_any_size_in_timm(network)
+        conditions |= _accept_any_size_in_timm(network, "img_size" in backbone.args)
     return Encoder(
         network,
         Model(name=RANDOM, arch=backbone.arch, pooling=pooling),
@@ -126,10 +126,12 @@ def _timm_pooling(network: nn.Module) -> str:
     return _TIMM_POOLINGS.get(kind, kind) if isinstance(kind, str) and kind else "model's own"
 
 
-def _accept_any_size_in_timm(network: nn.Module) -> dict[str, JsonValue]:
+def _accept_any_size_in_timm(network: nn.Module, is_resized: bool) -> dict[str, JsonValue]:
     config = getattr(network, "pretrained_cfg", {})
     native_size = tuple(config["input_size"][1:]) if config.get("fixed_input_size") else None
     embedding = getattr(network, "patch_embed", None)
+    if native_size and is_resized:
+        native_size = getattr(embedding, "img_size", native_size)
     patch = embedding.feat_ratio() if embedding and hasattr(embedding, "feat_ratio") else 1
     return accept_any_size(network, patch, native_size)
 

@@ -145,11 +145,13 @@ def timm_backbone(
     """A timm model without its classifier."""
     import timm
 
+    from sslbench.encoders.timm_options import create_model
+
     if not timm.is_model(name):
         raise unknown_name(
             "timm model", name, timm.list_pretrained() if pretrained else timm.list_models()
         )
-    create = partial(timm.create_model, name, pretrained, num_classes=0, **args or {})
+    create = partial(create_model, name, pretrained, num_classes=0, **args or {})
     try:
         # Transformers must take views of every size, and only they know this argument.
         return create(dynamic_img_size=True)

@@ -2,14 +2,17 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 import torch
-from pydantic import Field, JsonValue, PositiveFloat
+from pydantic import Field, JsonValue, PositiveFloat, PositiveInt, field_validator
 from torch import Tensor, nn
 
+from sslbench.algorithms.feature_maps import LAST, feature_maps
 from sslbench.data.views.fixed import IMAGENET_MEAN, IMAGENET_STD
+from sslbench.encoders.readout import Readout
 from sslbench.runtime.errors import UsageError
 from sslbench.runtime.settings import Probability, Settings, validate
 from sslbench.schema import Model
@@ -17,9 +20,14 @@ from sslbench.schema import Model
 COUNTER = "num_batches_tracked"
 """BatchNorm's count of batches. It changes no output, and some releases leave it out."""
 INPUT_KEYS = frozenset({"mean", "std", "input_size"})
+FEATURE_KEYS = frozenset({"pooling", "layer"})
+COMMON_KEYS = INPUT_KEYS | FEATURE_KEYS
 """The settings that apply to every encoder. The others describe a network found in a file."""
 
 _Depth = Annotated[int, Field(ge=1, le=200)]
+_Side = Annotated[int, Field(ge=1, le=7)]
+_Padding = Annotated[int, Field(ge=0, le=7)]
+_Layer = Annotated[int | str, Field(union_mode="left_to_right")]
 
 
 def describe_options(network: nn.Module) -> str:
@@ -52,7 +60,10 @@ class Encoder(nn.Module):
         definition: whatever else decides the output and shows in no tensor. It enters the hash.
         make_untrained: builds the same architecture with seeded random weights, given
             ``input_size``; None where the architecture is not known.
+        readout: where the features come from, if they are not the network's own output.
     """
+
+    readout: Readout | None = None
 
     def __init__(
         self,
@@ -74,11 +85,51 @@ class Encoder(nn.Module):
         self.conditions = conditions or {}
         self.definition = definition
         self.make_untrained = make_untrained
+        self._own_pooling = model.pooling
         self._sealed_layers: str | None = None
 
     def forward(self, images: Tensor) -> Tensor:
+        if self.readout:
+            return self.readout(self.network, images)
         features: Tensor = self.network(images)
         return features
+
+    def feature_map(self, images: Tensor, layer: str | None = None) -> Tensor:
+        """(N, C, h, w) of a submodule, by default of the one that gives the features."""
+        if self.readout and self.readout.layer and not layer:
+            return self.readout.feature_map(self.network, images)
+        return feature_maps(self.network, images, [layer or LAST])[1][0]
+
+    def rename(self, name: str) -> None:
+        """The name ends in the layer and pooling that were chosen, so each has its own results."""
+        self.model.name = name.removesuffix(self._suffix()) + self._suffix()
+
+    def _suffix(self) -> str:
+        layer = re.sub(r"^(?=\d)", "layer", self.model.layer or "").replace(",", "+")
+        return "".join(f"-{part}" for part in (layer, self.conditions.get("pooling")) if part)
+
+    def choose_features(self, values: Mapping[str, Any]) -> None:
+        """Apply the ``FEATURE_KEYS`` among ``values``, on top of any that were applied before."""
+        if not FEATURE_KEYS & values.keys():
+            return
+        name, own = self.model.name.removesuffix(self._suffix()), self._own_pooling
+        chosen = {key: self.conditions.pop(key) for key in FEATURE_KEYS & self.conditions.keys()}
+        chosen |= {key: values[key] for key in FEATURE_KEYS & values.keys()}
+        settings = validate(EncoderSettings, chosen, "encoder.")
+        self.readout, self.model.pooling, self.model.layer = None, own, None
+        if settings.layer or settings.pooling not in (None, own):
+            pooling = settings.pooling or (own if own in ("cls", "average") else None)
+            try:
+                self.readout = readout = Readout(self.network, pooling, settings.layer)
+                if self.make_untrained:  # A user's module may take images of one size only.
+                    with torch.no_grad():
+                        self.eval()(torch.zeros(1, 3, *[self.input_size or 224] * 2))
+            except UsageError as error:
+                raise UsageError(f"{self.model.arch}: {error}") from None
+            self.model.pooling, self.model.layer = readout.pooling, readout.layer
+            self.conditions |= {"layer": readout.layer} if readout.layer else {}
+            self.conditions |= {"pooling": readout.pooling} if readout.pooling != own else {}
+        self.rename(name)
 
     def untrained(self) -> "Encoder":
         """The baseline ``random`` for this encoder."""
@@ -87,7 +138,9 @@ class Encoder(nn.Module):
                 f"There is no untrained version of {self.model.name} to use as 'random'. "
                 "Name an architecture, as in random:resnet50."
             )
-        return self.make_untrained(self.input_size)
+        encoder = self.make_untrained(self.input_size)
+        encoder.choose_features(self.conditions)
+        return encoder.seal() if encoder.readout else encoder
 
     def seal(self) -> Self:
         """Enter eval mode, and set ``model.sha256`` from the encoder as it is now."""
@@ -124,27 +177,49 @@ class EncoderSettings(Settings):
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = IMAGENET_STD
     input_size: Annotated[int, Field(ge=1, le=4096)] | None = None
     """Run every benchmark at this side. None follows each protocol."""
+    pooling: Literal["cls", "average", "cls+average"] | None = None
+    """The class token, the mean of the patches, or both joined. None is the network's own way."""
+    layer: Annotated[tuple[_Layer, ...], Field(min_length=1)] | None = None
+    """Blocks or stages, from 1 or back from -1, or submodules' names. Several are joined."""
+    heads: PositiveInt | None = None
+    """A ViT's attention heads. For this and the next three, None follows the file."""
+    activation: Literal["gelu", "quick_gelu", "gelu_tanh", "relu", "silu"] | None = None
+    norm_eps: PositiveFloat | None = None
+    positions: Literal["antialiased", "bicubic", "dino"] | None = None
+    """How a ViT resizes its position embeddings."""
     padding: Literal["symmetric", "same"] = "symmetric"
     """``same`` is TensorFlow's, which pads strided layers more after than before."""
-    stem_padding: Annotated[int, Field(ge=0, le=7)] | None = None
+    stem_padding: _Padding | None = None
     """Padding of the first convolution. None is half its kernel."""
-    max_pool: bool | None = None
-    """Whether a max-pool follows the stem. None: after a 7x7 stem, and not after a 3x3 one."""
+    stem_stride: _Side | None = None
+    """None: 2 for a 7x7 stem, and 1 for a 3x3 one."""
+    stem_relu: bool = True
+    max_pool: bool | tuple[_Side, _Side, _Padding] | None = None
+    """The max-pool after the stem: kernel, stride and padding, with true for 3, 2, 1. None: true
+    after a 7x7 stem, and false after a 3x3 one."""
     stride_in_1x1: bool = False
     """Caffe's style: a bottleneck strides in its first 1x1 convolution, not in its 3x3."""
     depths: tuple[_Depth, _Depth, _Depth, _Depth] | None = None
     """Blocks in each stage. None counts them."""
     arch: str | None = None
-    """The architecture, as ``timm:NAME``, of a file that holds no plain ResNet."""
+    """The architecture, as ``timm:NAME``, of a file that holds no plain ResNet or ViT."""
+
+    @field_validator("max_pool", mode="before")
+    @classmethod
+    def _read_pool(cls, value: Any) -> Any:
+        """A kernel alone is read as ``nn.MaxPool2d`` reads it."""
+        if type(value) is int and value > 1:
+            return value, value, 0
+        return value.split(",") if isinstance(value, str) and "," in value else value
 
 
 def apply_input_settings(encoder: Encoder, values: Mapping[str, Any]) -> None:
     """Set how an encoder is fed. Its network is already decided, so other keys are refused."""
-    if others := sorted(values.keys() - INPUT_KEYS):
+    if others := sorted(values.keys() - COMMON_KEYS):
         raise UsageError(
             f"encoder.{others[0]} does not apply to {encoder.model.arch}, whose layers are "
             "already known. Drop it, or evaluate this model separately."
         )
     settings = validate(EncoderSettings, values, "encoder.")
-    for key in values:
+    for key in INPUT_KEYS & values.keys():
         setattr(encoder, key, getattr(settings, key))

@@ -10,7 +10,7 @@ import safetensors.torch
 from torch import Tensor
 
 from sslbench.encoders.backbones import NARROW, TORCHVISION_RESNETS
-from sslbench.encoders.checkpoints.checkpoint import OWN_FORMAT
+from sslbench.encoders.checkpoints.checkpoint import EXPORTED_ARGS, OWN_FORMAT
 from sslbench.encoders.encoder import COUNTER, INPUT_KEYS, Encoder, EncoderSettings
 from sslbench.encoders.loading import load_encoder
 from sslbench.encoders.resnets import BLOCK_PARTS, STAGES, TORCHVISION, Naming, infer_shape
@@ -79,12 +79,16 @@ def _write_safetensors(encoder: Encoder, path: Path, library: str | None) -> Non
     # With these in the header, the file loads here exactly as its source did.
     settings = {k: v for k, v in encoder.conditions.items() if k in EncoderSettings.model_fields}
     settings |= {key: getattr(encoder, key) for key in INPUT_KEYS}
-    is_stock = name != arch or (name in TORCHVISION_RESNETS and not encoder.conditions)
+    args: Any = encoder.conditions.get("args", {})
+    metadata = {"format": "pt"}
+    is_stock = name in TORCHVISION_RESNETS and not encoder.conditions
+    if name != arch:
+        is_stock = not (encoder.readout or args.keys() & {"swiglu", "norm_eps"})
     if name != arch or arch == NARROW:
-        settings["arch"] = arch
+        settings["arch"], metadata[EXPORTED_ARGS] = arch, json.dumps(args, sort_keys=True)
     else:
         settings["depths"] = [len(getattr(encoder.network, stage)) for stage in TORCHVISION.stages]
-    metadata = {"format": "pt", OWN_FORMAT: json.dumps(settings, sort_keys=True)}
+    metadata[OWN_FORMAT] = json.dumps(settings, sort_keys=True)
     if encoder.model.caveat:
         metadata["caveat"] = encoder.model.caveat
     with atomic_path(path) as scratch:
@@ -96,8 +100,9 @@ def _write_safetensors(encoder: Encoder, path: Path, library: str | None) -> Non
             f"has its layer names; sslbench.load_encoder({str(path)!r}) rebuilds the network."
         )
         return
+    more = "".join(f", {key}={value!r}" for key, value in args.items() if key != "positions")
     build = {
-        "timm": f"timm.create_model({name!r}, num_classes=0)",
+        "timm": f"timm.create_model({name!r}, num_classes=0{more})",
         "torchvision": f"torchvision.models.{name}(); model.fc = torch.nn.Identity()",
     }
     logger.info(
@@ -105,6 +110,11 @@ def _write_safetensors(encoder: Encoder, path: Path, library: str | None) -> Non
         f"  model.load_state_dict(safetensors.torch.load_file({str(path)!r}))\n"
         f"It takes RGB in [0, 1], normalised with mean {encoder.mean} and std {encoder.std}."
     )
+    if "positions" in args:
+        logger.warning(
+            "At any size but its own, timm resizes the position embeddings otherwise than this "
+            f"model's authors. sslbench.load_encoder({str(path)!r}) follows them."
+        )
 
 
 def _write_detectron2(encoder: Encoder, path: Path) -> None:

@@ -39,16 +39,21 @@ def fetching(source: str) -> Iterator[None]:
         ) from error
 
 
-def timm_encoder(name: str) -> Encoder:
+def timm_encoder(name: str, settings: Mapping[str, Any]) -> Encoder:
     """A pretrained timm model without its classifier, with its own pooling and normalisation."""
     from timm.data.config import resolve_model_data_config
 
-    with fetching(f"timm:{name}"):
-        network = timm_backbone(name, pretrained=True)
     # The tag after the dot names the weights, not the architecture.
-    encoder = backbone_encoder(BackboneSettings(arch=f"timm:{name.partition('.')[0]}"), network)
+    arch = name.partition(".")[0]
+    # DINOv2's positions are for 518 pixels, so its authors' way to resize them matters at 224.
+    positions = settings.get("positions") or ("dino" if arch.endswith("patch14_dinov2") else None)
+    args: dict[str, Any] = {} if positions in (None, "antialiased") else {"positions": positions}
+    with fetching(f"timm:{name}"):
+        network = timm_backbone(name, pretrained=True, args=args)
+    encoder = backbone_encoder(BackboneSettings(arch=f"timm:{arch}", args=args), network)
     config = resolve_model_data_config(network)
     encoder.mean, encoder.std = tuple(config["mean"]), tuple(config["std"])
+    apply_input_settings(encoder, {key: settings[key] for key in settings.keys() - {"positions"}})
     return encoder
 
 

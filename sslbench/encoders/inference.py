@@ -10,7 +10,6 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-from sslbench.algorithms.feature_maps import LAST, feature_maps
 from sslbench.data.views.fixed import Preprocessing, normalise_pixels
 from sslbench.encoders.encoder import Encoder
 from sslbench.runtime.devices import DTYPES, EITHER_SPELLING, autocast
@@ -82,7 +81,7 @@ class Embedder:
             scaled = scaled.contiguous(memory_format=layout)
             if not (layer or patches):
                 return torch.as_tensor(network(scaled)).float()
-            maps = feature_maps(network, scaled, [layer or LAST])[1][0].float()
+            maps = network.feature_map(scaled, layer).float()
             return maps.permute(0, 2, 3, 1) if patches else maps.mean((2, 3))
 
         with autocast(self.device, DTYPES[self.settings.precision]):

@@ -9,7 +9,13 @@ from sslbench.encoders.backbones import feature_width
 from sslbench.encoders.checkpoints.branches import groups_beside
 from sslbench.encoders.checkpoints.checkpoint import Checkpoint
 from sslbench.encoders.encoder import Encoder
-from sslbench.encoders.loading import is_file_source, load_encoder, open_source, read_settings
+from sslbench.encoders.loading import (
+    describe_assumptions,
+    is_file_source,
+    load_encoder,
+    open_source,
+    read_settings,
+)
 from sslbench.runtime.errors import UsageError, some_of
 from sslbench.runtime.settings import Overrides
 
@@ -86,4 +92,6 @@ def _describe_encoder(encoder: Encoder) -> Facts:
         **encoder.conditions,
         "sha256": encoder.model.sha256,
     }
+    if encoder.model.assumed:
+        facts["assumed"] = describe_assumptions(encoder).removeprefix("assumed ")
     return {key: str(value) for key, value in facts.items()}

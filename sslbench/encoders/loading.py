@@ -12,9 +12,11 @@ from sslbench.encoders.architectures import PIXELS, RANDOM, pixels_encoder, rand
 from sslbench.encoders.backbones import copy_module
 from sslbench.encoders.checkpoints.branches import groups_beside
 from sslbench.encoders.checkpoints.checkpoint import RUN_CHECKPOINT, Checkpoint, open_checkpoint
-from sslbench.encoders.checkpoints.formats import SUFFIXES
+from sslbench.encoders.checkpoints.formats import SUFFIXES, is_distributed
 from sslbench.encoders.encoder import (
+    COMMON_KEYS,
     COUNTER,
+    FEATURE_KEYS,
     INPUT_KEYS,
     Encoder,
     EncoderSettings,
@@ -100,8 +102,12 @@ def open_source(source: str | Path, settings: Mapping[str, Any]) -> Checkpoint:
         checkpoint.record |= {"name": source, "release": source}
         _check_views(checkpoint, source)
         return checkpoint
+    if path.is_file() and (path.suffix == ".distcp" or path.name == ".metadata"):
+        path = path.parent
     if path.is_dir():
         if not (path / RUN_CHECKPOINT).is_file():
+            if is_distributed(path):
+                return open_checkpoint(path, settings)
             raise UsageError(
                 f"{source} is a folder with no {RUN_CHECKPOINT}. Name a file of weights, or "
                 f"for a transformers model give hf:{source}."
@@ -153,17 +159,34 @@ def _from_checkpoint(checkpoint: Checkpoint, wanted: str | None) -> Encoder:
         f"ignored: {some_of(ignored, 8) or 'nothing'}",
     ]
     logger.info(f"{encoder.model.name}: {', '.join(facts)}")
+    if encoder.model.assumed:
+        logger.warning(f"{encoder.model.name}: {describe_assumptions(encoder)}")
+    is_told = checkpoint.settings.keys() - {"input_size", *FEATURE_KEYS} or encoder.model.release
     if checkpoint.backbone:
         if not checkpoint.settings.keys() & {"mean", "std"}:
             _warn_of_timms_normalisation(encoder)
-    elif not (checkpoint.settings.keys() - {"input_size"} or encoder.model.release):
-        _warn_of_assumptions(encoder, has_counters=any(name.endswith(COUNTER) for name in used))
+    elif checkpoint.branches[branch] in checkpoint.namings and not is_told:
+        _warn_of_signs(encoder, has_counters=any(name.endswith(COUNTER) for name in used))
     return encoder
+
+
+def describe_assumptions(encoder: Encoder) -> str:
+    """What was taken where the file is silent, and how to change it."""
+    assumed = encoder.model.assumed
+    taken = ", ".join(_flags(assumed).replace("--set ", "").split())
+    sentences = [f"assumed {taken}, which the file does not show. Change any of them with --set."]
+    if "activation" in assumed and "clip" in str(encoder.model.arch):
+        sentences += ["OpenAI's, MetaCLIP's and most of DFN's need encoder.activation=quick_gelu."]
+    if "stem_padding" in assumed:
+        sentences += ["solo-learn's need encoder.stem_padding=2, and their data's mean and std."]
+    if "max_pool" in assumed:
+        sentences += ["SCAN's for STL-10 need encoder.max_pool=2,2,1 and encoder.input_size=96."]
+    return " ".join(sentences)
 
 
 def _flags(settings: Mapping[str, Any]) -> str:
     """The settings as a user would type them."""
-    values = {key: re.sub(r"[][() ]", "", str(value)) for key, value in settings.items()}
+    values = {key: re.sub(r"[][() ]", "", str(value).lower()) for key, value in settings.items()}
     return " ".join(f"--set encoder.{key}={value}" for key, value in values.items())
 
 
@@ -178,7 +201,7 @@ def _warn_of_timms_normalisation(encoder: Encoder) -> None:
         )
 
 
-def _warn_of_assumptions(encoder: Encoder, has_counters: bool) -> None:
+def _warn_of_signs(encoder: Encoder, has_counters: bool) -> None:
     """Say when a file shows signs of needing a setting that its tensors cannot reveal."""
     name = encoder.model.name
     for release in RELEASES.values():
@@ -191,13 +214,7 @@ def _warn_of_assumptions(encoder: Encoder, has_counters: bool) -> None:
             return logger.warning(
                 f"If {name} is the release '{release.description}', it needs {flags}."
             )
-    if "small_stem" in encoder.conditions:
-        logger.warning(
-            f"{name} has a 3x3 stem, so it runs at {encoder.input_size} pixels, with padding 1, "
-            "no max-pool and ImageNet's mean and std. solo-learn's need --set "
-            "encoder.stem_padding=2 and their dataset's encoder.mean and encoder.std."
-        )
-    elif not has_counters:
+    if not has_counters:
         logger.warning(
             f"{name} has no BatchNorm counters, like ports from TensorFlow or JAX. If it is "
             "byol-convert's, it needs --set encoder.padding=same."
@@ -217,17 +234,18 @@ def _from_name(source: str, branch: str | None, settings: dict[str, Any]) -> Enc
         return pixels_encoder()
     if scheme == RANDOM:
         encoder = random_encoder_named(name)
-        apply_input_settings(encoder, {key: settings[key] for key in INPUT_KEYS & settings.keys()})
+        apply_input_settings(encoder, {key: settings[key] for key in COMMON_KEYS & settings.keys()})
     else:
         _refuse_branch(branch, source)
-        encoder = huggingface_encoder(name, settings) if scheme == "hf" else timm_encoder(name)
-        if scheme == "timm":
-            apply_input_settings(encoder, settings)
-        elif Path(name).is_dir():
+        encoder = (huggingface_encoder if scheme == "hf" else timm_encoder)(name, settings)
+        if scheme == "hf" and Path(name).is_dir():
             source = f"hf:{Path(name).resolve().name}"
+    encoder.choose_features(settings)
+    if scheme != RANDOM:
         arch = str(encoder.model.arch).removeprefix(f"{scheme}:")
         logger.info(f"{source}: {arch}, {encoder.model.pooling} pooling")
-    encoder.model.name, encoder.model.source = plain_name(source), source
+    encoder.rename(plain_name(source))
+    encoder.model.source = source
     return encoder
 
 
@@ -261,6 +279,7 @@ def module_encoder(module: nn.Module, settings: Mapping[str, Any]) -> Encoder:
         encoder = Encoder(_OwnModule(copy_module(module)), Model(name=name, arch=name))
         is_known = False
     apply_input_settings(encoder, settings)
+    encoder.choose_features(settings)
     if is_known:
         return encoder.cpu().seal() if settings and encoder.model.sha256 else encoder.cpu().eval()
     # No hash can cover all the code that a module runs, so its features are never cached.

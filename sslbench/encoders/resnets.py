@@ -1,5 +1,6 @@
 """ResNets of any depth and width: their layers' names in each code base, and their shape."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
@@ -7,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from statistics import mode
 from typing import Any
 
+import torch
 from pydantic import JsonValue
 from torch import Tensor, nn
 from torchvision.models.resnet import BasicBlock, Bottleneck, ResNet
@@ -51,9 +53,8 @@ class Naming:
 
 TORCHVISION = Naming("torchvision")
 _NUMBERED = Naming("numbered", stem=("0", "1"), stages=("4", "5", "6", "7"))
-NAMINGS = (
+_PLAIN_NAMINGS = (
     TORCHVISION,
-    Naming("torchvision with 'shortcut'", parts=(*BLOCK_PARTS[:6], "shortcut.0", "shortcut.1")),
     _NUMBERED,
     replace(
         _NUMBERED,
@@ -61,6 +62,19 @@ NAMINGS = (
         stages=("3", "4", "5", "6"),
         settings={"max_pool": False},
     ),
+    # lightly's ResNet has no module for its stem's ReLU, so a Sequential of its layers lacks it.
+    replace(
+        _NUMBERED,
+        label="numbered, without the stem's ReLU and max-pool",
+        stages=("2", "3", "4", "5"),
+        settings={"max_pool": False, "stem_relu": False},
+    ),
+    Naming("numbered, with the stem as one", stem=("0.0", "0.1"), stages=("1", "2", "3", "4")),
+)
+_SHORTCUT = (*BLOCK_PARTS[:6], "shortcut.0", "shortcut.1")
+NAMINGS = (
+    *_PLAIN_NAMINGS,
+    *(replace(n, label=f"{n.label}, with 'shortcut'", parts=_SHORTCUT) for n in _PLAIN_NAMINGS),
     Naming("OBoW", stem=("0.Conv", "0.bn"), stages=("1", "2", "3", "4")),
     Naming(
         "transformers",
@@ -110,9 +124,10 @@ def find_resnets(names: Collection[str]) -> dict[str, Naming]:
         for match in filter(None, map(pattern.search, names)):
             found[match.string[: match.start()]].append(match[1])
         for prefix, stages in found.items():
+            stem = sum(f"{prefix}{layer}.weight" in names for layer in naming.stem)
             is_backbone = len(set(stages)) > 1 or f"{prefix}{naming.stem[0]}.weight" in names
-            if is_backbone and len(stages) > best.get(prefix, (0,))[0]:
-                best[prefix] = len(stages), naming
+            if is_backbone and len(stages) + stem > best.get(prefix, (0,))[0]:
+                best[prefix] = len(stages) + stem, naming
     return {prefix: naming for prefix, (_, naming) in best.items()}
 
 
@@ -222,15 +237,44 @@ def refuse_other_networks(tensors: Mapping[str, Tensor], naming: Naming) -> None
         )
 
 
-def departures(shape: ResNetShape, settings: EncoderSettings) -> dict[str, JsonValue]:
-    """How the network differs from torchvision's of that name, as ``Encoder.conditions``."""
-    usual = {
+def fold_extras(tensors: Mapping[str, Tensor], naming: Naming) -> dict[str, Tensor]:
+    """The tensors of an equal network, with plain BatchNorm and no bias in its stem."""
+    folded = dict(tensors)
+    for name in filter(re.compile(r".*\.running_mean").fullmatch, tensors):
+        layer = name.removesuffix("running_mean")
+        scale, mean, variance = (
+            tensors.get(layer + leaf, torch.empty(0)).float()
+            for leaf in ("weight", "running_mean", "running_var")
+        )
+        # lightly's split BatchNorm keeps statistics for each part of a batch, and averages them.
+        parts, rest = divmod(mean.numel(), scale.numel() or math.inf)
+        if parts > 1 and not rest and mean.shape == variance.shape:
+            folded[name] = mean.reshape(-1, scale.numel()).mean(0)
+            folded[f"{layer}running_var"] = variance.reshape(-1, scale.numel()).mean(0)
+    bias, mean_name = naming.translate("conv1.bias"), naming.translate("bn1.running_mean")
+    if bias in folded and mean_name in folded and folded[bias].shape == folded[mean_name].shape:
+        folded[mean_name] = folded[mean_name].float() - folded.pop(bias)
+    return folded
+
+
+def usual_layers(shape: ResNetShape) -> dict[str, Any]:
+    """The ``EncoderSettings`` of a ResNet with this stem, where nothing says otherwise."""
+    return {
         "padding": "symmetric",
         "stem_padding": shape.kernel // 2,
+        "stem_stride": 2 if shape.kernel == 7 else 1,
+        "stem_relu": True,
         "max_pool": shape.kernel == 7,
         "stride_in_1x1": False,
     }
-    chosen = settings.model_dump(include=set(usual), exclude_none=True)
+
+
+def departures(shape: ResNetShape, settings: EncoderSettings) -> dict[str, JsonValue]:
+    """How the network differs from torchvision's of that name, as ``Encoder.conditions``."""
+    usual = usual_layers(shape)
+    chosen = settings.model_dump(mode="json", include=set(usual), exclude_none=True)
+    if chosen.get("max_pool") == [3, 2, 1]:
+        chosen["max_pool"] = True
     changed = {key: value for key, value in chosen.items() if value != usual[key]}
     return changed | ({"small_stem": True} if shape.kernel == 3 else {})
 
@@ -244,7 +288,17 @@ def build_resnet(shape: ResNetShape, settings: EncoderSettings) -> nn.Module:
     network = _ScaledResNet(shape)
     if settings.stem_padding is not None:
         network.conv1.padding = (settings.stem_padding,) * 2
-    if not (shape.kernel == 7 if settings.max_pool is None else settings.max_pool):
+    if settings.stem_stride is not None:
+        network.conv1.stride = (settings.stem_stride,) * 2
+    if not settings.stem_relu:
+        network.relu = nn.Identity()
+    if isinstance(pool := settings.max_pool, tuple):
+        if 2 * pool[2] > pool[0]:
+            raise UsageError(
+                "encoder.max_pool pads by over half its kernel. Lower its last number."
+            )
+        network.maxpool = nn.MaxPool2d(*pool)
+    elif not (shape.kernel == 7 if pool is None else pool):
         network.maxpool = nn.Identity()
     if settings.stride_in_1x1:
         for block in (network.layer2[0], network.layer3[0], network.layer4[0]):
@@ -264,7 +318,7 @@ class _ScaledResNet(ResNet):  # type: ignore[misc]
         stride = 2 if shape.kernel == 7 else 1
         self.conv1 = nn.Conv2d(3, shape.stem, shape.kernel, stride, shape.kernel // 2, bias=False)
         self.bn1 = nn.BatchNorm2d(shape.stem)
-        self.relu = nn.ReLU(inplace=True)
+        self.relu: nn.Module = nn.ReLU(inplace=True)
         self.maxpool: nn.Module = nn.MaxPool2d(3, 2, 1)
         block = Bottleneck if shape.is_bottleneck else BasicBlock
         for at, depth in enumerate(shape.depths):
@@ -284,9 +338,10 @@ def _pad_as_tensorflow(network: nn.Module) -> None:
 
     for name, layer in list(network.named_modules()):
         if isinstance(layer, nn.MaxPool2d):
-            network.set_submodule(name, create_pool2d("max", 3, 2, padding="same"))
+            pool = create_pool2d("max", layer.kernel_size, layer.stride, padding="same")
+            network.set_submodule(name, pool)
         elif isinstance(layer, nn.Conv2d) and layer.stride[0] > 1 and layer.kernel_size[0] > 1:
-            channels = layer.in_channels, layer.out_channels
-            same = Conv2dSame(*channels, layer.kernel_size[0], 2, groups=layer.groups, bias=False)
+            sizes = layer.in_channels, layer.out_channels, layer.kernel_size[0], layer.stride[0]
+            same = Conv2dSame(*sizes, groups=layer.groups, bias=False)
             same.weight = layer.weight
             network.set_submodule(name, same)

@@ -11,7 +11,7 @@ from torch import nn
 
 from sslbench.data.sources import Data, several
 from sslbench.encoders.architectures import PIXELS, RANDOM, random_encoder
-from sslbench.encoders.encoder import INPUT_KEYS, Encoder
+from sslbench.encoders.encoder import COMMON_KEYS, Encoder
 from sslbench.encoders.extraction import Extractor
 from sslbench.encoders.inference import ExtractionSettings
 from sslbench.encoders.loading import is_file_source, load_encoder, read_settings
@@ -202,7 +202,8 @@ def _with_random(loaded: Sequence[Encoder | None], alone: Callable[[], Encoder])
 
     def random() -> Encoder:
         encoder = networks[0].untrained() if networks else alone()
-        encoder.model.name = encoder.model.source = RANDOM
+        encoder.rename(RANDOM)
+        encoder.model.source = RANDOM
         logger.info(f"{RANDOM}: an untrained {encoder.model.arch}")
         return encoder
 
@@ -221,7 +222,7 @@ def _default_random(
     """The network that ``train`` would start from on the first dataset."""
     dataset = next(job.dataset for jobs in groups for job in jobs if job.dataset)
     encoder = random_encoder(*default_encoder_shape(dataset, device))
-    return load_encoder(encoder, set={key: settings[key] for key in INPUT_KEYS & settings.keys()})
+    return load_encoder(encoder, set={key: settings[key] for key in COMMON_KEYS & settings.keys()})
 
 
 def _features_paths(

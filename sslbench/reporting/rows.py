@@ -127,7 +127,8 @@ def _short_labels(groups: Iterable[str], taken: set[str]) -> dict[str, str]:
 def _stage(model: Model) -> str:
     """What tells checkpoints of one run apart."""
     step = model.step or (model.history or [{}])[-1].get("step")
-    parts = [model.branch, model.pooling, step and f"step {step:.0f}"]
+    layer = model.layer and f"layer {model.layer}"
+    parts = [model.branch, model.pooling, layer, step and f"step {step:.0f}"]
     return ", ".join(part for part in parts if part)
 
 

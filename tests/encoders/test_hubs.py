@@ -27,19 +27,17 @@ def publish(model, folder="model"):
     return f"hf:{folder}"
 
 
-def test_a_vit_in_a_file_needs_its_architecture(saved):
+def test_a_vit_in_a_file_can_be_given_its_architecture(saved):
     vit, images = timm.create_model(VIT, num_classes=0).eval(), torch.randn(2, 3, 160, 160)
     teacher = {f"backbone.{name}": tensor for name, tensor in vit.state_dict().items()}
     file = saved({"student": {n: t + 1 for n, t in teacher.items()}, "teacher": teacher})
-    with pytest.raises(UsageError, match=r"encoder\.arch=timm:NAME"):
-        load_encoder(file)
     arch = {"arch": f"timm:{VIT}"}
     encoder = load_encoder(file, set=arch)
     torch.testing.assert_close(encoder(images), vit(images))
     assert (encoder.model.pooling, encoder.conditions) == ("cls", {"patch_size": 16})
     assert load_encoder(export(file, set=arch)).model.sha256 == encoder.model.sha256
-    with pytest.raises(UsageError, match=r"does not: backbone\.register_tokens"):
-        load_encoder(saved(teacher | {"backbone.register_tokens": torch.ones(4)}), set=arch)
+    with pytest.raises(UsageError, match=r"does not: backbone\.dist_token"):
+        load_encoder(saved(teacher | {"backbone.dist_token": torch.ones(4)}), set=arch)
 
 
 def test_a_file_that_fills_a_layer_which_the_architecture_leaves_empty_is_refused(saved):

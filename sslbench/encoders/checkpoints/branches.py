@@ -22,6 +22,7 @@ EVALUATED_OVER = {
     "backbone": {
         "momentum_backbone",  # solo-learn
         "student_backbone", "teacher_backbone", "key_backbone", "backbone_momentum",  # lightly
+        "anchor_backbone",
         "online_net", "target_net", "encoder_q", "encoder_k", "momentum_encoder",  # OpenMMLab
     },
 }
@@ -63,7 +64,12 @@ def evaluated_branch(branches: Mapping[str, str], tensors: Mapping[str, Tensor])
 
     def beats(prefix: str, other: str) -> bool:
         ours, theirs = _after_common(prefix, other), _after_common(other, prefix)
-        return bool(ours and theirs) and theirs[0] in EVALUATED_OVER.get(ours[0], ())
+        if not (ours and theirs):
+            return False
+        if (ours[0], theirs[0]) == ("target_encoder", "encoder"):
+            return f"{prefix}pos_embed" in tensors  # MSN and I-JEPA. BYOL's ResNets are not so.
+        twin = ours[0].replace("teacher", "student")  # As in teacher_backbone or teacher_model.
+        return theirs[0] == twin or theirs[0] in EVALUATED_OVER.get(ours[0], ())
 
     def is_copy(prefix: str, other: str) -> bool:
         ours, theirs = under(prefix, tensors), under(other, tensors)

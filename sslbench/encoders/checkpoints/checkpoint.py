@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from json import JSONDecodeError, loads
+from json import JSONDecodeError, dumps, loads
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 from pydantic import ValidationError
 from torch import Tensor, nn
 
+from sslbench.encoders import vits
 from sslbench.encoders.architectures import SMALL_INPUT_SIZE, backbone_encoder, resnet_encoder
 from sslbench.encoders.backbones import BackboneSettings, build_backbone
 from sslbench.encoders.checkpoints import branches as branching
@@ -27,10 +28,13 @@ from sslbench.encoders.resnets import (
     Naming,
     any_of,
     find_resnets,
+    fold_extras,
     infer_shape,
     refuse_other_networks,
+    usual_layers,
 )
 from sslbench.runtime.errors import UsageError, some_of
+from sslbench.runtime.log import logger
 from sslbench.runtime.plugins import OBJECT
 from sslbench.runtime.settings import validate
 from sslbench.schema import Budget, Model
@@ -38,6 +42,8 @@ from sslbench.schema import Budget, Model
 OWN_FORMAT = "sslbench"
 OWN_VERSION = 1
 RUN_CHECKPOINT = "checkpoint.pth"
+EXPORTED_ARGS = "sslbench.args"
+_EXPORT = "safetensors, exported by sslbench"
 _RUN_FIELDS = ("group", "seed", "step", "history", "caveat", "code")
 _HEADER_FAULTS = (
     KeyError,
@@ -59,7 +65,9 @@ class Checkpoint:
         record: the fields of ``Model`` that come from the file.
         branches: from each backbone's name to its prefix in ``tensors``.
         default: the branch that the authors evaluate, if that is known.
-        backbone: the architecture, where it is declared. Otherwise ``namings`` has each prefix's.
+        backbone: the architecture, where it is declared.
+        namings, vits: the prefixes of the ResNets, and of the ViTs, that were found by structure.
+        notes: the plain values in the file that tell something of a ViT.
         module: the user's own backbone, for a run that was trained with one.
     """
 
@@ -72,22 +80,29 @@ class Checkpoint:
     default: str | None = None
     backbone: BackboneSettings | None = None
     namings: dict[str, Naming] = field(default_factory=dict)
+    vits: list[str] = field(default_factory=list)
+    notes: dict[str, Any] = field(default_factory=dict)
     module: nn.Module | None = None
 
     @property
     def needs_module(self) -> bool:
         return self.backbone is not None and self.backbone.arch.startswith(OBJECT)
 
-    def search(self) -> None:
-        """Find the backbones by their structure."""
+    def search(self, args: Mapping[str, Any] | None = None) -> None:
+        """Find the backbones by their structure. ``args`` complete ``arch`` in an export."""
         if arch := self.settings.pop("arch", None):
-            self.backbone = BackboneSettings(arch=arch)
-            prefixes = _prefixes_of(build_backbone(self.backbone), self.tensors)
+            self.backbone = validate(BackboneSettings, {"arch": arch, "args": args}, "backbone.")
+            network = build_backbone(self.backbone)
+            if args is None and vits.is_plain_vit(network):
+                self.vits = vits.find_vits(self.tensors)
+            prefixes = _prefixes_of(network, self.tensors) or self.vits
         else:
-            self.namings = find_resnets(self.tensors)
-            prefixes = list(self.namings)
+            self.namings, self.vits = find_resnets(self.tensors), vits.find_vits(self.tensors)
+            prefixes = [*self.namings, *self.vits]
         self.branches = branching.name_branches(prefixes)
-        self.default = branching.evaluated_branch(self.branches, self.tensors)
+        # A ViT beside a ResNet is the fixed teacher of a distillation.
+        trained = {n: p for n, p in self.branches.items() if p in self.namings} or self.branches
+        self.default = branching.evaluated_branch(trained, self.tensors)
 
     def choose(self, wanted: str | None) -> str:
         """The name of the branch that the user asked for, or of the default one."""
@@ -101,7 +116,7 @@ class Checkpoint:
             fix = f"Choose from: {choices}." if choices else "It has one backbone: drop --branch."
             raise UsageError(f"{self.label} has no single branch '{wanted}'. {fix}")
         if self.default is None:
-            if len(self.branches) == len(self.namings):
+            if not self.backbone:
                 self._refuse_if_none_loads()
             raise UsageError(
                 f"{self.label} holds {len(self.branches)} backbones: {choices}. Which one do you "
@@ -113,13 +128,19 @@ class Checkpoint:
         """The encoder of one branch, not yet sealed, and the names of the tensors that it took."""
         prefix = self.branches[branch]
         try:
-            if self.backbone:
+            if prefix in self.vits:
+                encoder, used = self._load_vit(prefix)
+            elif self.backbone:
                 encoder, used = self._load_declared(self.backbone, prefix)
             else:
                 encoder, used = self._load_resnet(self.namings[prefix], prefix)
+            record = self.record | {"branch": branch or None}
+            encoder.model = encoder.model.model_copy(update=record)
+            encoder.choose_features(self.settings)
         except UsageError as error:
-            raise UsageError(f"{self.label}: {error}") from None
-        encoder.model = encoder.model.model_copy(update=self.record | {"branch": branch or None})
+            is_named = self.backbone and prefix in self.vits
+            hint = " Without encoder.arch, the tensors decide the network." if is_named else ""
+            raise UsageError(f"{self.label}: {error}{hint}") from None
         return encoder, used
 
     def _load_declared(self, backbone: BackboneSettings, prefix: str) -> tuple[Encoder, list[str]]:
@@ -129,23 +150,82 @@ class Checkpoint:
         else:
             encoder = backbone_encoder(backbone)
         apply_input_settings(encoder, self.settings)
-        inside = re.compile(re.escape(prefix) + _own_names(encoder.network))
-        return encoder, load_strictly(encoder.network, self.tensors, prefix.__add__, inside.match)
+        tensors, inside = branching.under(prefix, self.tensors), _own_names(encoder.network)
+        used = load_strictly(encoder.network, prefix, tensors, inside)
+        return encoder, [prefix + name for name in used]
+
+    def _load_vit(self, prefix: str) -> tuple[Encoder, list[str]]:
+        stored = branching.under(prefix, self.tensors)
+        state = vits.to_timm(stored)
+        given = {key: value for key, value in self.settings.items() if value is not None}
+        if self.backbone:
+            backbone, assumed = self.backbone, {}
+            with torch.device("meta"):
+                stock = build_backbone(backbone)
+            values = self._corrections(prefix, state, stock) | given
+        else:
+            backbone, stock = vits.nearest_backbone(vits.infer_shape(state))
+            evidence = vits.read_evidence(prefix, self.tensors, state, self.notes)
+            known = evidence.shown | self.settings | given
+            assumed = {key: value for key, value in evidence.assumed.items() if key not in known}
+            values = evidence.assumed | evidence.shown | given
+        backbone = vits.with_choices(backbone, stock, values)
+        # BEiT has buffers that no file fills.
+        with torch.device("cpu" if any(True for _ in stock.buffers()) else "meta"):
+            encoder = backbone_encoder(backbone)
+        others = {k: v for k, v in (values | self.settings).items() if k not in vits.VIT_KEYS}
+        apply_input_settings(encoder, others)
+        encoder.model.assumed = loads(dumps(assumed))
+        inside = f"{_own_names(encoder.network)}|{vits.FOREIGN_PARTS}"
+        used = load_strictly(encoder.network, prefix, state, inside)
+        ignored = (state.keys() - used) | {"mask_token", "proj"}
+        return encoder, [prefix + name for name in stored if name not in ignored]
+
+    def _corrections(
+        self, prefix: str, state: Mapping[str, Tensor], named: nn.Module
+    ) -> dict[str, Any]:
+        """Where the file contradicts the ViT that ``encoder.arch`` names."""
+        try:
+            evidence = vits.read_evidence(prefix, self.tensors, state, self.notes)
+        except UsageError:  # Only the name describes this one.
+            return {}
+        usual, corrections = vits.choices_of(named), {}
+        if f"{prefix}class_embedding" in self.tensors:
+            corrections = dict(vits.CLIP_INPUT)
+        for key, value in evidence.shown.items():
+            if key in self.settings or usual.get(key, value) == value:
+                continue
+            # The protocols' 224 pixels then need no resizing, so timm's model is right for them.
+            if key == "positions" and vits.infer_shape(state)["img_size"] == 224:
+                outcome = "That matters only at other sizes than 224. To follow the file, drop it"
+            else:
+                corrections[key], outcome = value, "The file is followed"
+            logger.warning(
+                f"{self.label} shows {key}={value}, and encoder.arch has {usual[key]}. {outcome}."
+            )
+        return corrections
 
     def _load_resnet(self, naming: Naming, prefix: str) -> tuple[Encoder, list[str]]:
         values = {**naming.settings, **self.settings}
         settings = validate(EncoderSettings, values, "encoder.")
-        tensors = branching.under(prefix, self.tensors)
-        refuse_other_networks(tensors, naming)
+        stored = branching.under(prefix, self.tensors)
+        refuse_other_networks(stored, naming)
+        tensors = fold_extras(stored, naming)
         shape = infer_shape(tensors, naming, settings.depths)
         with torch.device("meta"):
             encoder = resnet_encoder(shape, settings)
         encoder.input_size = SMALL_INPUT_SIZE if shape.kernel == 3 else None
-        apply_input_settings(encoder, {key: values[key] for key in INPUT_KEYS & values.keys()})
-        inside = re.compile(rf"{re.escape(prefix)}({any_of(naming.stem + naming.stages)})\.")
-        return encoder, load_strictly(
-            encoder.network, self.tensors, lambda n: prefix + naming.translate(n), inside.match
-        )
+        usual = usual_layers(shape)
+        apply_input_settings(encoder, {k: values[k] for k in values.keys() - {*usual, "depths"}})
+        if shape.kernel == 3 and self.format != _EXPORT:
+            open_keys = ("stem_padding", "stem_stride", "max_pool", "input_size", "mean", "std")
+            taken = usual | {key: getattr(encoder, key) for key in INPUT_KEYS}
+            encoder.model.assumed = loads(
+                dumps({k: taken[k] for k in open_keys if k not in values})
+            )
+        inside = rf"({any_of(naming.stem + naming.stages)})\."
+        used = load_strictly(encoder.network, prefix, tensors, inside, naming.translate)
+        return encoder, [prefix + name for name in (*used, *stored.keys() - tensors.keys())]
 
     def _refuse_if_none_loads(self) -> None:
         """Asking for a branch is no help when each of them would be refused."""
@@ -166,18 +246,32 @@ class Checkpoint:
         groups = some_of(branching.groups_beside("", self.tensors), 6)
         if self.backbone:
             return f"{self.label} holds no {self.backbone.arch}, only {groups}. Check encoder.arch."
+        if re.search(r"\.rank_\d+\.pth$", self.label) or "flat_param" in "".join(self.tensors):
+            return (
+                f"{self.label} is one shard of a run with FSDP. Give a file with whole tensors, "
+                "such as DINOv2's teacher_checkpoint.pth."
+            )
         return (
-            f"{self.label} holds no ResNet, only {groups}. Give a file with the backbone; for "
-            "another architecture, such as a ViT, set encoder.arch=timm:NAME, or give a "
-            "transformers model as hf:FOLDER."
+            f"{self.label} holds no ResNet or ViT that is known by its layers, only {groups}. Give "
+            "a file with the backbone; for another architecture set encoder.arch=timm:NAME, or "
+            "give a transformers model as hf:FOLDER."
         )
 
 
 def open_checkpoint(path: Path, settings: Mapping[str, Any]) -> Checkpoint:
     """Read a file, and find its backbones. ``settings`` override what the file says of itself."""
     kind, content = read_file(path)
-    checkpoint = Checkpoint(str(path), kind, flatten_tensors(content, path), dict(settings))
-    checkpoint.record = {"name": _stem(path), "source": path.name}
+    notes: dict[str, Any] = {}
+
+    def note(name: str, value: str | int) -> None:
+        if name.rpartition(".")[2] in vits.NOTES:
+            notes[name] = value
+
+    tensors = flatten_tensors(content, path, note)
+    checkpoint = Checkpoint(str(path), kind, tensors, dict(settings), notes=notes)
+    source = path.resolve().name if path.is_dir() else path.name
+    checkpoint.record = {"name": source if path.is_dir() else _stem(path), "source": source}
+    args = None
     header = content if isinstance(content, dict) else {}
     try:
         if isinstance(header.get("format"), str) and header["format"] == OWN_FORMAT:
@@ -185,6 +279,8 @@ def open_checkpoint(path: Path, settings: Mapping[str, Any]) -> Checkpoint:
             return checkpoint
         if OWN_FORMAT in (metadata := header.get(METADATA) or {}):
             _read_export_header(checkpoint, metadata)
+            if EXPORTED_ARGS in metadata and "arch" not in settings:
+                args = dict(loads(metadata[EXPORTED_ARGS]).items())
     except _HEADER_FAULTS as error:
         reason = repr(error).partition("\n")[0]
         raise UsageError(
@@ -193,7 +289,7 @@ def open_checkpoint(path: Path, settings: Mapping[str, Any]) -> Checkpoint:
     arguments = header.get("args")
     if isinstance(arguments, dict) and type(crops := arguments.get("local_crops_number")) is int:
         checkpoint.record["local_views"] = crops
-    checkpoint.search()
+    checkpoint.search(args)
     return checkpoint
 
 
@@ -243,6 +339,7 @@ def _public_name(weights: str | None) -> str | None:
 def _read_export_header(checkpoint: Checkpoint, metadata: dict[str, str]) -> None:
     stored = EncoderSettings.model_validate(loads(metadata[OWN_FORMAT]))
     checkpoint.settings = stored.model_dump(exclude_unset=True) | checkpoint.settings
+    checkpoint.format = _EXPORT
     checkpoint.record["caveat"] = metadata.get("caveat")
 
 
@@ -277,22 +374,25 @@ def _prefixes_of(network: nn.Module, tensors: Mapping[str, Tensor]) -> list[str]
 
 def load_strictly(
     network: nn.Module,
+    prefix: str,
     tensors: Mapping[str, Tensor],
-    stored_name: Callable[[str], str],
-    is_inside: Callable[[str], object],
+    inside: str,
+    stored_name: Callable[[str], str] = str,
 ) -> list[str]:
     """Fill ``network``, which may be on the meta device, and return the names that were used.
 
     Args:
+        prefix: what comes before the names of ``tensors`` in their file.
+        inside: a pattern for those that lie in a layer of the backbone, not in a head.
         stored_name: the name in ``tensors`` of one of the network's own.
-        is_inside: whether a name in ``tensors`` lies in a layer of the backbone, not in a head.
     """
     needed = network.state_dict()
     stored = {name: stored_name(name) for name in needed}
     used = [name for name in stored.values() if name in tensors]
-    if missing := [n for n in stored.values() if n not in tensors and not n.endswith(COUNTER)]:
+    absent = [prefix + name for name in stored.values() if name not in tensors]
+    if missing := [name for name in absent if not name.endswith(COUNTER)]:
         raise UsageError(f"the backbone lacks {some_of(missing)}. Use a complete checkpoint.")
-    if extra := sorted(filter(is_inside, tensors.keys() - used)):
+    if extra := sorted(prefix + name for name in tensors.keys() - used if re.match(inside, name)):
         raise UsageError(
             f"the backbone has tensors that its architecture does not: {some_of(extra)}. It "
             "cannot be reproduced; if timm has this network, set encoder.arch=timm:NAME."
@@ -302,7 +402,7 @@ def load_strictly(
         if name.endswith(COUNTER):
             tensor = tensors.get(stored[name], torch.zeros(())).sum()  # Some are stored as (1,).
         else:
-            tensor = _checked(stored[name], tensors[stored[name]], like)
+            tensor = _checked(prefix + stored[name], tensors[stored[name]], like)
         state[name] = tensor.to(like.dtype, copy=True, memory_format=torch.contiguous_format)
     network.load_state_dict(state, assign=True)
     return used

@@ -6,10 +6,12 @@ tar members and writes patch files as the file directs. Neither checks a ZIP's c
 """
 
 import io
+import math
 import pickle
 import struct
 import tarfile
 import zipfile
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
@@ -43,6 +45,8 @@ _LOOKALIKES = {
 def read_file(path: Path) -> tuple[str, Any]:
     """The format's name, and the nested content. No code from the file is run."""
     try:
+        if path.is_dir():
+            return "torch.distributed.checkpoint", _read_distributed(path)
         with path.open("rb") as stream:
             head = stream.read(64)
             if head[8:9] == b"{" and not head.startswith(b"PK\3\4"):
@@ -68,6 +72,53 @@ def _read_safetensors(path: Path) -> dict[str, Any]:
     with safetensors.safe_open(path, "pt") as file:
         names = file.keys()
         return {METADATA: file.metadata()} | {name: file.get_tensor(name) for name in names}
+
+
+def is_distributed(folder: Path) -> bool:
+    """Whether ``torch.distributed.checkpoint`` wrote this folder."""
+    return any(folder.glob("*.distcp")) or (folder / ".metadata").is_file()
+
+
+def _read_distributed(folder: Path) -> dict[str, Any]:
+    """torch's own reader would run the code in ``.metadata``, which is a plain pickle."""
+    sizes: dict[str, Any] = {}
+    pieces: dict[str, dict[tuple[int, ...], Any]] = defaultdict(dict)
+    for file in sorted(folder.glob("*.metadata")):  # One, or one for each process.
+        with file.open("rb") as stream:
+            metadata = unpickle(stream, lambda _, n: (lambda s: s) if n == "Size" else None, int)
+        sizes |= {name: kind.get("size") for name, kind in metadata["state_dict_metadata"].items()}
+        for index, place in metadata["storage_data"].items():
+            pieces[index["fqn"]][tuple(index.get("offset") or ())] = place
+    if not sizes:
+        raise UsageError(f"{folder} has no .metadata. Copy that hidden file too, or save it again.")
+    room = sum(file.stat().st_size for file in folder.glob("*.distcp"))
+    _check_size(room, folder)
+    content = {}
+    for name, size in sizes.items():
+        parts = {start: _read_piece(folder, place) for start, place in pieces[name].items()}
+        if size is None:
+            content[name] = parts[()]
+            continue
+        if sum(part.numel() for part in parts.values()) != math.prod(size):
+            raise EOFError(f"a shard of {name} is missing")
+        dtype = next(iter(parts.values()), torch.empty(0)).dtype
+        whole = content[name] = _allocate(math.prod(size), dtype, room).zero_().view(size)
+        room -= whole.nbytes
+        for start, part in parts.items():
+            whole[tuple(slice(a, a + n) for a, n in zip(start, part.shape, strict=True))] = part
+    return content
+
+
+def _read_piece(folder: Path, place: dict[str, Any]) -> Any:
+    file = folder / Path(place["relative_path"]).name
+    if place.get("transform_descriptors") or file.suffix != ".distcp":
+        raise UsageError(f"{folder} is compressed, or not in torch's format. Save it plainly.")
+    with file.open("rb") as stream:
+        stream.seek(place["offset"])
+        piece = stream.read(min(place["length"], file.stat().st_size))
+    if not piece.startswith(b"PK\3\4"):
+        raise EOFError(f"{file.name} is cut short, or not in torch's format")
+    return _read_stream(io.BytesIO(piece), file, may_hold_files=False)[1]
 
 
 def _read_stream(stream: IO[bytes], path: Path, may_hold_files: bool = True) -> tuple[str, Any]:
@@ -114,7 +165,10 @@ def _check_size(size: int, path: Path) -> None:
 
 def _read_zip_format(archive: zipfile.ZipFile, folder: str, path: Path) -> Any:
     names = archive.namelist()
-    if f"{folder}constants.pkl" in names:
+    content = archive.read(f"{folder}data.pkl")
+    # OpenAI released CLIP as programs. Their code is known, so their tensors are enough.
+    is_clip = b"class_embedding" in content and b"input_resolution" in content
+    if f"{folder}constants.pkl" in names and not is_clip:
         raise UsageError(
             f"{path} is a TorchScript program, and no code from a file is run. "
             "Save its state_dict() with torch.save."
@@ -128,7 +182,7 @@ def _read_zip_format(archive: zipfile.ZipFile, folder: str, path: Path) -> Any:
         with archive.open(member) as stream:  # zipfile checks the CRC on reaching the end.
             return _fill(torch.empty(member.file_size // dtype.itemsize, dtype=dtype), stream)
 
-    return _unpickle(io.BytesIO(archive.read(f"{folder}data.pkl")), read_storage)
+    return _unpickle(io.BytesIO(content), read_storage)
 
 
 def _read_legacy_format(stream: IO[bytes], size: int) -> Any:
@@ -227,8 +281,14 @@ def _fill(storage: Tensor, stream: Any) -> Tensor:
     return storage
 
 
-def flatten_tensors(content: Any, path: Path) -> dict[str, Tensor]:
-    """Every tensor in nested dicts, lists and pickled modules, under its dotted name."""
+def flatten_tensors(
+    content: Any, path: Path, note: Callable[[str, str | int], None] = lambda *_: None
+) -> dict[str, Tensor]:
+    """Every tensor in nested dicts, lists and pickled modules, under its dotted name.
+
+    Args:
+        note: is called with the dotted name and the value of each text and integer in a dict.
+    """
     tensors: dict[str, Tensor] = {}
     closed: set[int] = set()  # Containers that are being walked, or were found to be barren.
 
@@ -240,6 +300,8 @@ def flatten_tensors(content: Any, path: Path) -> dict[str, Tensor]:
                 tensors[f"{prefix}{key}"] = value.detach()
             elif isinstance(value, dict | list | tuple) and id(value) not in closed:
                 walk(value, prefix if key in _MODULE_SLOTS else f"{prefix}{key}.", depth + 1)
+            elif isinstance(value, str | int) and isinstance(key, str):
+                note(prefix + key, value)
         if len(tensors) > _MAX_TENSORS or depth > _MAX_DEPTH:
             raise UsageError(
                 f"{path} has over {_MAX_TENSORS:,} tensors or {_MAX_DEPTH} levels of nesting. "

@@ -1,0 +1,311 @@
+"""Vision Transformers in a file: their tensors under timm's names, their shape and their family."""
+
+import math
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from statistics import mode
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sslbench.data.views.fixed import IMAGENET_MEAN, IMAGENET_STD
+from sslbench.encoders.backbones import BackboneSettings, build_backbone
+from sslbench.runtime.errors import UsageError
+
+VIT_KEYS = {
+    "heads": "num_heads",
+    "activation": "act_layer",
+    "norm_eps": "norm_eps",
+    "positions": "positions",
+}
+"""The ``EncoderSettings`` that are for ViTs, and the constructor's argument for each."""
+NOTES = frozenset({"arch", "name", "num_heads", "imagenet_default_mean_and_std"})
+"""The keys of a file's plain values that tell something of its ViT."""
+FOREIGN_PARTS = r"attn_pool\.|rope|rel_pos|pos_embed"
+"""Names that change a ViT's output, and so can never be ignored as a head is."""
+
+_ATTENTION = re.compile(
+    r"(?<![^.])(blocks|transformer\.resblocks)\.\d.*\.attn\.(qkv\.|in_proj_)weight$"
+)
+_KERNEL = "patch_embed.proj.weight"
+_STEMS = (_KERNEL, "cls_token", "class_embedding")
+_WRAPPERS = re.compile(r"(_fsdp_wrapped_module|_checkpoint_wrapped_module|_orig_mod)\.")
+_SIZES = {192: "tiny", 384: "small", 768: "base", 1024: "large", 1280: "huge", 1408: "giant"}
+_SIZES |= {1536: "giant", 1664: "gigantic"}
+_SMALL_IMAGES = 128
+_IMAGENET = {"mean": IMAGENET_MEAN, "std": IMAGENET_STD}
+CLIP_INPUT = {"mean": (0.48145466, 0.4578275, 0.40821073), "std": (0.26862954, 0.26130258, 0.27577711)}
+
+
+def find_vits(names: Collection[str]) -> list[str]:
+    """Each prefix under which attention blocks lie beside a patch embedding or a class token."""
+    blocks = filter(None, map(_ATTENTION.search, names))
+    prefixes = dict.fromkeys(block.string[: block.start()] for block in blocks)
+    return [prefix for prefix in prefixes if any(prefix + stem in names for stem in _STEMS)]
+
+
+def is_plain_vit(network: nn.Module) -> bool:
+    """Whether it is one of the two classes of timm's that a file's ViT is loaded into."""
+    return type(network).__name__ in ("VisionTransformer", "Beit")
+
+
+def to_timm(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Tensors outside the backbone keep their names."""
+    from timm.models import vision_transformer as conversions
+
+    model: Any = None  # The conversions take one, and do not use it.
+    state = {
+        # DINOv2 puts its blocks in chunks, and numbers them through.
+        re.sub(r"^blocks\.\d+\.(?=\d)", "blocks.", _WRAPPERS.sub("", name)): tensor
+        for name, tensor in tensors.items()
+        if not name.endswith("relative_position_index")
+    }
+    if "class_embedding" in state:
+        state = {name: tensor for name, tensor in state.items() if name != "proj"}
+        return conversions._convert_openai_clip(state, model, prefix="")
+    if "register_tokens" in state:
+        # The class token's position is added to it, which half precision would round.
+        state |= {name: _need(state, name, 3).float() for name in ("cls_token", "pos_embed")}
+        if state["cls_token"].shape[2] != state["pos_embed"].shape[2]:
+            raise UsageError("cls_token and pos_embed differ in width. Use another checkpoint.")
+    return conversions._convert_dinov2(state, model)
+
+
+def _need(state: Mapping[str, Tensor], name: str, dimensions: int) -> Tensor:
+    if name not in state:
+        raise UsageError(f"the backbone lacks {name}. Use a complete checkpoint.")
+    if state[name].ndim != dimensions or not state[name].numel():
+        shape = tuple(state[name].shape)
+        raise UsageError(f"the tensor {name} has the shape {shape}. Use another checkpoint.")
+    return state[name]
+
+
+def infer_shape(state: Mapping[str, Tensor]) -> dict[str, Any]:
+    """The arguments of timm's constructor that the tensors decide."""
+
+    def has(part: str) -> bool:
+        return any(name.startswith("blocks.") and part in name for name in state)
+
+    def usual(part: str, axis: int) -> int:
+        """Put to a vote, so that a misshapen tensor is blamed and its neighbours are not."""
+        names = filter(re.compile(rf"blocks\.\d+\.{part}").fullmatch, state)
+        sizes = [_need(state, name, 2).shape[axis] for name in names]
+        return mode(sizes) if sizes else _need(state, f"blocks.0.{part}", 2).shape[axis]
+
+    if _KERNEL not in state and any(name.startswith("patch_embed.proj.0.") for name in state):
+        raise UsageError(
+            "this is a ViT with a convolutional stem, such as MoCo-v3's vit_conv, which timm "
+            "cannot reproduce. In Python, hand in the module itself."
+        )
+    _, channels, patch, _ = _need(state, _KERNEL, 4).shape
+    if channels != 3:
+        raise UsageError(f"{_KERNEL} takes {channels}-channel images. Use a network for RGB.")
+    width, hidden = usual("attn.qkv.weight", 1), usual("mlp.fc1.weight", 0)
+    blocks = filter(None, map(re.compile(r"blocks\.(\d{1,3})\.").match, state))
+    ratio = hidden / width
+    shape: dict[str, Any] = {
+        "embed_dim": width,
+        "depth": 1 + max(int(block[1]) for block in blocks),
+        "patch_size": patch,
+        "mlp_ratio": ratio if int(width * ratio) == hidden else (hidden + 0.5) / width,
+        "global_pool": "avg" if "fc_norm.weight" in state else "token",
+    }
+    tables = [name for name in state if name.endswith("relative_position_bias_table")]
+    if tables:  # BEiT
+        rows, heads = _need(state, tables[0], 2).shape
+        # Pretraining puts no loss on the class token, so the normed patches are averaged.
+        is_pretrained = "norm.weight" in state and "head.weight" not in state
+        return shape | {
+            "global_pool": "avg" if is_pretrained else shape["global_pool"],
+            "use_fc_norm": False if is_pretrained else None,
+            "img_size": patch * ((math.isqrt(max(rows - 3, 1)) + 1) // 2),
+            "num_heads": heads,
+            "init_values": 0.1 if has(".gamma_") else None,
+            "use_abs_pos_emb": "pos_embed" in state,
+            "use_rel_pos_bias": has(".relative_position_bias_table"),
+            "use_shared_rel_pos_bias": "rel_pos_bias.relative_position_bias_table" in state,
+        }
+    rows = _need(state, "pos_embed", 3).shape[1]
+    registers = _need(state, "reg_token", 3).shape[1] if "reg_token" in state else 0
+    is_square = math.isqrt(rows) ** 2 == rows
+    has_class = "cls_token" in state or not is_square
+    cells = rows if is_square else rows - has_class - registers
+    if cells < 1 or math.isqrt(cells) ** 2 != cells:
+        raise UsageError(
+            f"the {rows} rows of pos_embed are no square grid with a class token. If timm has "
+            "this network, set encoder.arch=timm:NAME."
+        )
+    return shape | {
+        "img_size": patch * math.isqrt(cells),
+        "global_pool": shape["global_pool"] if has_class else "avg",
+        "fc_norm": False if not has_class and "fc_norm.weight" not in state else None,
+        "class_token": has_class,
+        "reg_tokens": registers,
+        "no_embed_class": is_square and has_class + registers > 0,
+        "qkv_bias": has(".attn.qkv.bias"),
+        "init_values": 1e-5 if has(".ls1.") else None,
+        "pre_norm": "norm_pre.weight" in state,
+        "swiglu": hidden == 2 * usual("mlp.fc2.weight", 1),
+    }
+
+
+def nearest_backbone(shape: Mapping[str, Any]) -> tuple[BackboneSettings, nn.Module]:
+    """timm's closest model with the arguments that differ, and that model on the meta device."""
+    import timm
+
+    if "use_rel_pos_bias" in shape:
+        form, patch = "beit_{}_patch{}_224", 16
+    elif shape["pre_norm"]:
+        form, patch = "vit_{}_patch{}_clip_224", 16
+    elif shape["init_values"]:
+        form, patch = "vit_{}_patch{}" + ("_reg4_dinov2" if shape["reg_tokens"] else "_dinov2"), 14
+    else:
+        form, patch = "vit_{}_patch{}_224", 16
+    sizes = _SIZES.get(shape["embed_dim"]), "base"
+    names = (form.format(size, side) for size in sizes for side in (shape["patch_size"], patch))
+    arch = f"timm:{next(filter(timm.is_model, names))}"
+    with torch.device("meta"):
+        stock = build_backbone(BackboneSettings(arch=arch))
+    usual = infer_shape(stock.state_dict())
+    args = {key: value for key, value in shape.items() if value != usual[key]}
+    if "embed_dim" in args:  # The model's own ratio may be rounded to suit its own width.
+        args["mlp_ratio"] = shape["mlp_ratio"]
+    if args.get("swiglu") is False:
+        args["act_layer"] = "gelu"
+    return BackboneSettings(arch=arch, args=args), stock
+
+
+def choices_of(network: Any) -> dict[str, Any]:
+    """The ``VIT_KEYS`` that apply to one of timm's ViTs, as it was built."""
+    block = network.blocks[0]
+    choices = {"heads": block.attn.num_heads, "norm_eps": getattr(block.norm1, "eps", None)}
+    if hasattr(network, "rel_pos_bias"):
+        return choices
+    activation = type(getattr(block.mlp, "act", None)).__name__.lower()
+    return choices | {
+        "activation": activation.replace("quick", "quick_"),
+        "positions": "antialiased",
+    }
+
+
+def with_choices(
+    backbone: BackboneSettings, stock: Any, values: Mapping[str, Any]
+) -> BackboneSettings:
+    """``backbone`` with those ``VIT_KEYS`` of ``values`` that its ``stock`` model lacks."""
+    usual, args = choices_of(stock), dict(backbone.args)
+    width: Any = args.get("embed_dim", stock.embed_dim)
+    if (heads := values.get("heads", 1)) is None or heads < 1 or width % heads:
+        problem = "no tensor shows their number" if heads is None else f"{heads} do not"
+        raise UsageError(
+            f"the attention heads must divide a width of {width}, and {problem}. Set encoder.heads."
+        )
+    for key in filter(values.__contains__, VIT_KEYS):
+        if key not in usual:
+            raise UsageError(f"encoder.{key} does not apply to {backbone.arch}. Drop it.")
+        if values[key] != usual[key]:
+            args[VIT_KEYS[key]] = values[key]
+    return backbone.model_copy(update={"args": args})
+
+
+@dataclass
+class Evidence:
+    """``EncoderSettings`` that the tensors' shapes do not decide.
+
+    Attributes:
+        shown: those that follow from the file's family, or that it states.
+        assumed: the likeliest values of the others.
+    """
+
+    shown: dict[str, Any] = field(default_factory=dict)
+    assumed: dict[str, Any] = field(default_factory=dict)
+
+
+def read_evidence(
+    prefix: str, names: Collection[str], state: Mapping[str, Tensor], notes: Mapping[str, Any]
+) -> Evidence:
+    """What a file tells of one ViT.
+
+    Args:
+        names: of all the file's tensors, since heads and losses give a family away.
+        state: the ViT's tensors under timm's names.
+        notes: the file's ``NOTES``, by their dotted names.
+    """
+
+    def has(pattern: str) -> bool:
+        return any(map(re.compile(rf"(?<![^.])(?:{pattern})").search, names))
+
+    shape, said = infer_shape(state), {key.rpartition(".")[2]: v for key, v in notes.items()}
+    width, evidence = shape["embed_dim"], Evidence()
+    shown, assumed = evidence.shown, evidence.assumed
+    if shape["img_size"] < _SMALL_IMAGES:
+        assumed["input_size"] = shape["img_size"]
+    if "use_rel_pos_bias" in shape:
+        shown["heads"] = shape["num_heads"]
+        is_imagenet = said.get("imagenet_default_mean_and_std")
+        (assumed if is_imagenet is None else shown).update(
+            _IMAGENET
+            if is_imagenet or (is_imagenet is None and has(r"cls_pt_layers\."))  # BEiT v2
+            else {"mean": (0.5, 0.5, 0.5), "std": (0.5, 0.5, 0.5)}
+        )
+        if shape["use_fc_norm"] is False:
+            assumed["pooling"] = "average"
+        return evidence
+
+    waves = _sin_cos_order(state["pos_embed"], shape["img_size"] // shape["patch_size"])
+    is_moco = waves == "rows" or (has(r"base_encoder\.") and said.get("arch") == "vit_small")
+    is_dinov2 = shape["init_values"] and (f"{prefix}mask_token" in names or shape["img_size"] == 518)
+    assumed |= {"heads": _usual_heads(shape, said), "positions": "antialiased"}
+    if shape["pre_norm"] or "visual." in prefix:
+        assumed |= CLIP_INPUT | {"activation": "gelu"}
+        shown["positions"] = "antialiased"
+        # OpenAI's own files keep their input resolution beside the weights.
+        if has("input_resolution$") or "quickgelu" in str(said.get("name")).lower():
+            shown |= CLIP_INPUT | {"activation": "quick_gelu"}
+    elif is_moco:
+        shown |= {"positions": "antialiased"} | ({"heads": 12} if width == 384 else {})
+    elif is_dinov2 and shape["reg_tokens"]:
+        if not has(r"dino_head\."):  # A run of one's own has a setting for it.
+            shown["positions"] = "antialiased"
+    elif is_dinov2 or has(r"(dino|ibot)_(loss|head)\.|masked_embed$"):
+        shown["positions"] = "dino"
+    elif waves or has(r"decoder_(blocks|embed)\.|fc\.bn1\."):  # MAE, MSN
+        shown["positions"] = "bicubic"
+    else:
+        assumed |= {"activation": "gelu", "norm_eps": 1e-6} | _IMAGENET
+        if "fc_norm.weight" in state or has(r"target_encoder\."):
+            assumed["positions"] = "bicubic"
+        elif "head.weight" not in state and not shape["reg_tokens"]:
+            assumed["positions"] = "dino"  # DINO and iBOT release bare backbones.
+    if shape["swiglu"]:
+        shown["activation"] = "silu"
+    if type(heads := notes.get(f"{prefix}blocks.0.attn.num_heads")) is int:  # A pickled module.
+        shown["heads"] = heads
+    return evidence
+
+
+def _usual_heads(shape: Mapping[str, Any], said: Mapping[str, Any]) -> int | None:
+    width, heads = shape["embed_dim"], said.get("num_heads")
+    if type(heads) is int and heads > 0 and width % heads == 0:
+        return heads  # Only likely: a clustering method means something else by that word.
+    if (width, shape["depth"], shape["mlp_ratio"]) == (192, 9, 2):  # The usual ViT for CIFAR.
+        return 12
+    if width in (1152, 1280, 1408, 1664):
+        return 16
+    return None if width % 64 else int(width // 64)
+
+
+def _sin_cos_order(table: Tensor, side: int) -> str | None:
+    """Whether positions (1, T, C) are, or were fine-tuned from, waves of rows or columns first."""
+    cells, quarter = table[0, -(side**2) :].float(), table.shape[2] // 4
+    if table.shape[2] % 4 or side < 2:
+        return None
+    angles = torch.outer(torch.arange(side), 1e4 ** -(torch.arange(quarter) / quarter))
+    waves = torch.cat([angles.sin(), angles.cos()], 1)
+    rows, columns = waves.repeat_interleave(side, 0), waves.repeat(side, 1)
+    for order, halves in {"rows": (rows, columns), "columns": (columns, rows)}.items():
+        fixed = torch.cat(halves, 1)
+        if (cells - fixed).norm() < (fixed - fixed.mean(0)).norm() / 2:
+            return order
+    return None
