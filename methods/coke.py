@@ -1,4 +1,4 @@
-"""CoKe: online Constrained K-means (Qian et al., 2022), as its code has it for two views or more."""
+"""CoKe: online Constrained K-means (Qian et al., 2022), as its code has it for several views."""
 
 import math
 from dataclasses import replace

@@ -110,7 +110,10 @@ class DINO(Method):
         center.copy_(moved_center(center, teacher, self.config.center_momentum))
 
     def teacher_temperature(self, epoch: int, final: float | None = None) -> float:
-        start, final = self.config.start_teacher_temperature, final or self.config.teacher_temperature
+        start, final = (
+            self.config.start_teacher_temperature,
+            final or self.config.teacher_temperature,
+        )
         warmup = self.config.temperature_warmup_epochs
         return start + (final - start) * epoch / max(warmup - 1, 1) if epoch < warmup else final
 

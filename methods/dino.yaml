@@ -37,6 +37,7 @@ tiny:
 
 vit:
   method: {head_batch_norm: false, teacher_temperature: 0.04}
+  backbone.args.positions: dino
 
 cifar-vit:
   method:

@@ -72,7 +72,9 @@ class IBOT(DINO):
         )
 
         temperature = self.teacher_temperature(batch.position.epoch, config.patch_temperature)
-        codes = self.targets(self.logits(self.teacher, patches[rows]), self.patch_center, temperature)
+        codes = self.targets(
+            self.logits(self.teacher, patches[rows]), self.patch_center, temperature
+        )
         patch = patch_loss(student_patches, codes, weights, config.temperature)
         # Logits are linear in the unit embeddings, so their mean needs no (2 N P, K) tensor.
         mean = F.normalize(upcast(patches), dim=-1).mean(0)

@@ -2,7 +2,7 @@
 vit:
   epochs: 800
   batch_size: {per_image: 0.125, least: 2, most: 1024}
-  backbone.args.drop_path_rate: 0.0
+  backbone.args: {drop_path_rate: 0.0, positions: bicubic}
   views:
     area: [0.3, 1.0]
     local_views: 10

@@ -51,3 +51,16 @@ cpu:
 
 tiny:
   method: {window: 2, crop_size: 16}
+
+# A ViT's patches must tile every view.
+vit:
+  method.layers: [last]
+
+cifar-vit:
+  method: {layers: [last], patch_size: 12, patch_source_size: 36}
+
+tiny-vit:
+  method: {patch_size: 8, patch_source_size: 20}
+
+adapt:
+  method.crop_size: null

@@ -9,7 +9,7 @@ from perf import runner
 
 def _rows() -> dict[str, runner.Row]:
     """Imported late, because numerical libraries read their thread counts as they load."""
-    from perf import (
+    from perf import (  # noqa: I001
         carp, commands, epoch, family, features, growth, kmeans, knn, logistic, steps, svm, views,
     )  # fmt: skip
 

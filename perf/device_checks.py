@@ -29,6 +29,11 @@ from sslbench.training.trainer import Trainer, build_method
 
 _CPU = torch.device("cpu")
 _BATCHES = 2
+_SMALL_RESNET = {"arch": "resnet-narrow", "zero_init_residual": False}
+# Without drop path, whose draws differ between devices.
+_SMALL_VIT = {
+    "args": {"patch_size": 4, "embed_dim": 32, "depth": 2, "num_heads": 2, "drop_path_rate": 0}
+}
 # With these, every method's state is in play by the second epoch.
 _CHANGES: dict[str, dict[str, Any]] = {
     "carp": {"method.prototypes": 1024},
@@ -68,14 +73,13 @@ def _short_run(name: str, images: Images, changes: dict[str, Any]) -> tuple[Meth
         "epochs": 2,
         "batch_size": len(images) // _BATCHES,
         "accumulation": 1,
-        "backbone": {"arch": "resnet-narrow", "zero_init_residual": False},
+        "backbone": _SMALL_VIT if inputs.needs_vit(name) else _SMALL_RESNET,
         "views": {"size": 16, "local_size": 8, "local_views": 1},
     }
     if "hidden_width" in plugins.load("method", name, Method).Config.model_fields:
         common["method.hidden_width"] = 32
-    kind, config = inputs.recipe(
-        name, "imagenet", len(images), common, _CHANGES.get(name, {}), changes
-    )
+    recipe = "vit" if inputs.needs_vit(name) else "imagenet"
+    kind, config = inputs.recipe(name, recipe, len(images), common, _CHANGES.get(name, {}), changes)
     plan = Plan.of(config, len(images), processes=1)
     return build_method(kind, config, plan, classes=2), config, plan
 

@@ -21,21 +21,28 @@ _BATCH = 256
 
 
 def measure(options: Options) -> Iterator[Figure]:
+    """Those that need a ViT are set beside SimCLR with the same ViT."""
     images = ArrayImages(inputs.synthetic_pixels(options.size(8192, 32)))
-    sides = {name: _steps(name, images, options.size(4, 1)) for name in inputs.methods()}
-    result = race("Steps with the cpu recipe", sides, options.rounds(5))
-    for name in sides:
-        yield result.ratio(f"time of {name} over {_BASELINE}", name, _BASELINE, None)
-    counts = {name: _on_imagenet(name) for name in options.size([*sides], [_BASELINE, "coke"])}
-    for name, (operations, state_bytes) in counts.items():
-        work, share = f"{name} with the imagenet recipe", operations / counts[_BASELINE][0]
-        yield Figure(work, f"operations of a step over {_BASELINE}", [share], "x", None)
-        yield Figure(work, "state", [state_bytes / 1e6], " MB", None)
+    vits = list(filter(inputs.needs_vit, inputs.methods()))
+    resnets = [name for name in inputs.methods() if name not in vits]
+    for names, small, large in (
+        (resnets, "cpu", "imagenet"),
+        ([_BASELINE, *vits], "tiny-vit", "vit"),
+    ):
+        sides = {name: _steps(name, small, images, options.size(4, 1)) for name in names}
+        result = race(f"Steps with the {small} recipe", sides, options.rounds(5))
+        for name in names:
+            yield result.ratio(f"time of {name} over {_BASELINE}", name, _BASELINE, None)
+        counts = {n: _on_imagenet(n, large) for n in options.size(names, [_BASELINE, names[2]])}
+        for name, (operations, state_bytes) in counts.items():
+            work, share = f"{name} with the {large} recipe", operations / counts[_BASELINE][0]
+            yield Figure(work, f"operations of a step over {_BASELINE}", [share], "x", None)
+            yield Figure(work, "state", [state_bytes / 1e6], " MB", None)
 
 
-def _steps(name: str, images: Images, count: int) -> Callable[[], None]:
+def _steps(name: str, recipe: str, images: Images, count: int) -> Callable[[], None]:
     """A run's last steps, in which all of a method's state is in play, with their views."""
-    kind, config = inputs.recipe(name, "cpu", len(images))
+    kind, config = inputs.recipe(name, recipe, len(images))
     plan, device = Plan.of(config, len(images), processes=1), torch.device("cpu")
     trainer = Trainer(build_method(kind, config, plan, classes=2), config, plan, device)
     stream = inputs.stream(trainer, images, device)
@@ -48,12 +55,12 @@ def _steps(name: str, images: Images, count: int) -> Callable[[], None]:
     return run
 
 
-def _on_imagenet(name: str) -> tuple[int, int]:
+def _on_imagenet(name: str, recipe: str) -> tuple[int, int]:
     """The operations in a step's products and convolutions, and the bytes in the method's buffers.
 
     Both follow from shapes alone, so the tensors have no values.
     """
-    kind, config = inputs.recipe(name, "imagenet", _IMAGENET, {"batch_size": _BATCH})
+    kind, config = inputs.recipe(name, recipe, _IMAGENET, {"batch_size": _BATCH})
     plan = Plan.of(config, _IMAGENET, processes=1, most=_BATCH)
     with torch.device("meta"):
         method = build_method(kind, config, plan, classes=1000)

@@ -156,6 +156,10 @@ def methods() -> list[str]:
     return sorted({plugins.canonical_name("method", n) for n in plugins.registered("method")})
 
 
+def needs_vit(method: str) -> bool:
+    return plugins.load("method", method, Method).needs_vit
+
+
 def stream(
     trainer: Trainer, images: Images, device: torch.device, crops: Sequence[Crops] | None = None
 ) -> BatchStream:

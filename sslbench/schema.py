@@ -208,7 +208,7 @@ class Model(_Record):
 
     @property
     def used_labels(self) -> bool:
-        """Whether it is known to have been trained with labels. Its caveat says so, in an export too."""
+        """Whether it is known to have had labels. Its caveat says so, in an export too."""
         return USED_LABELS in (self.caveat or "").split(", and ")
 
     @property

@@ -52,11 +52,11 @@ class SyncBatchNorm(TorchFunctionMode):
 
     def __enter__(self) -> Any:
         self.active.append(self)
-        return super().__enter__()
+        return super().__enter__()  # type: ignore[no-untyped-call]
 
     def __exit__(self, *details: Any) -> None:
         self.active.pop()
-        super().__exit__(*details)
+        super().__exit__(*details)  # type: ignore[no-untyped-call]
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -64,7 +64,7 @@ class SyncBatchNorm(TorchFunctionMode):
         if function is not F.batch_norm or not kwargs["training"]:
             return function(*args, **kwargs or {})
         others = kwargs["weight"], kwargs["bias"], kwargs["momentum"], kwargs["eps"]
-        return self._normalise([_Call(*args, *others)])[0]
+        return self._normalise([_Call._make((*args, *others))])[0]
 
     def _sum(self, values: Tensor) -> Tensor:
         if self._exchanges:
@@ -79,7 +79,7 @@ class SyncBatchNorm(TorchFunctionMode):
         count, first, second = self._sum(sums).unbind()
         squares = (second - first * first / count).clamp(min=0)
         rows = [first / count, squares / count, squares / (count - 1), self._counts / count]
-        return torch.stack(rows).to(own.dtype).split([values.shape[1] for values in inputs], 1)
+        return torch.split(torch.stack(rows).to(own.dtype), [x.shape[1] for x in inputs], 1)
 
     def _normalise(self, calls: list[_Call]) -> list[Tensor]:
         """The outputs of independent calls, with one exchange forward and one backward."""

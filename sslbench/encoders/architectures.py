@@ -1,8 +1,10 @@
 """Encoders around networks of a known architecture, and the baselines ``pixels`` and ``random``."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from pydantic import JsonValue
@@ -16,7 +18,9 @@ from sslbench.encoders.backbones import (
     build_backbone,
 )
 from sslbench.encoders.encoder import Encoder, EncoderSettings
+from sslbench.encoders.huggingface import Pooled, image_model
 from sslbench.encoders.resnets import ResNetShape, build_resnet, departures
+from sslbench.runtime.errors import UsageError
 from sslbench.schema import Model
 
 RANDOM = "random"
@@ -87,6 +91,8 @@ def backbone_encoder(backbone: BackboneSettings, network: nn.Module | None = Non
     # Blocks that start as the identity would make the baseline a much shallower network.
     backbone = backbone.model_copy(update={"zero_init_residual": False})
     network = build_backbone(backbone) if network is None else network
+    if isinstance(network, Pooled):
+        return pooled_encoder(network, backbone.arch)
     conditions: dict[str, JsonValue] = {"small_stem": True} if backbone.small_stem else {}
     if backbone.args:
         conditions["args"] = backbone.args
@@ -116,6 +122,40 @@ def resnet_encoder(shape: ResNetShape, settings: EncoderSettings) -> Encoder:
         conditions=conditions,
         make_untrained=partial(seeded_encoder, build),
     )
+
+
+@torch.no_grad()
+def pooled_encoder(network: Pooled, source: str) -> Encoder:
+    """An encoder around a transformers model."""
+    config, kind = network.eval().model.config, type(network.model)
+    side, patch = getattr(config, "image_size", 224), getattr(config, "patch_size", 1)
+    height, width = (side, side) if isinstance(side, int) else side
+    patch = patch if isinstance(patch, int) else max(patch)
+    conditions = accept_any_size(network, patch, (height, width))
+    probe_size = (height, width) if "fixed_size" in conditions else (224 - 224 % patch,) * 2
+    try:
+        images = torch.rand(1, 3, *probe_size)
+        poolings, features = network.poolings(images), network(images)
+    except (AttributeError, RuntimeError, TypeError, ValueError) as error:
+        raise UsageError(f"{source} does not turn RGB images alone into features.") from error
+    same = [
+        name
+        for name, pooled in poolings.items()
+        if pooled.shape == features.shape and torch.allclose(pooled, features, atol=1e-3)
+    ]
+    if not same:
+        raise UsageError(f"{source} gives other features at each call, so it cannot be scored.")
+    return Encoder(
+        network,
+        Model(name=RANDOM, arch=f"hf:{config.model_type}", pooling=same[0]),
+        conditions=conditions,
+        definition=network.definition,
+        make_untrained=partial(seeded_encoder, partial(_untrained_pooled, kind, config, source)),
+    )
+
+
+def _untrained_pooled(kind: Any, config: Any, source: str) -> Encoder:
+    return pooled_encoder(Pooled(image_model(kind(copy.deepcopy(config)))), source)
 
 
 def _timm_pooling(network: nn.Module) -> str:

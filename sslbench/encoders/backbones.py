@@ -1,6 +1,7 @@
 """Untrained backbones by name. Each maps images (N, 3, H, W) to pooled features (N, D)."""
 
 import copy
+import re
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, TypeVar
@@ -10,6 +11,7 @@ import torchvision
 from pydantic import JsonValue, field_validator
 from torch import Tensor, nn
 
+from sslbench.encoders.huggingface import huggingface_backbone
 from sslbench.runtime.errors import UsageError, some_of, unknown_name
 from sslbench.runtime.plugins import OBJECT
 from sslbench.runtime.settings import Settings
@@ -24,20 +26,20 @@ ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 class BackboneSettings(Settings):
     arch: str = "resnet50"
-    """A torchvision ResNet, ``resnet-narrow``, or ``timm:NAME``. Or a module's class."""
+    """A torchvision ResNet, ``resnet-narrow``, ``timm:NAME``, ``hf:TYPE``, or a module's class."""
     small_stem: bool = False
     """Give a torchvision ResNet a 3x3 stride-1 stem and no max-pool, for images of 32 pixels."""
     zero_init_residual: bool = False
     """Start each residual block of a ResNet as the identity."""
     args: dict[str, JsonValue] = {}
-    """Further arguments for torchvision's or timm's constructor, such as ``drop_path_rate``."""
+    """Further arguments for the library's constructor, such as ``drop_path_rate``."""
 
     @field_validator("args")
     @classmethod
     def _load_nothing(cls, args: dict[str, JsonValue]) -> dict[str, JsonValue]:
         """A checkpoint brings these too, and must not cause a file to be read or fetched."""
         for key in args:
-            if key.startswith(("pretrained", "checkpoint", "weights", "cache_dir")):
+            if re.match("pretrained(?!_window)|checkpoint|weights|cache_dir", key):
                 raise ValueError(f"{key} would load weights; give those to --init")
         return args
 
@@ -136,13 +138,16 @@ def _named_backbone(settings: BackboneSettings) -> nn.Module:
         return NarrowResNet(settings.zero_init_residual, **settings.args)
     if settings.arch in TORCHVISION_RESNETS:
         return _torchvision_resnet(settings)
-    if not settings.arch.startswith("timm:"):
+    library, _, name = settings.arch.partition(":")
+    if library not in ("timm", "hf"):
         raise unknown_name("backbone", settings.arch, [*TORCHVISION_RESNETS, NARROW, "timm:NAME"])
     if settings.small_stem:
         raise UsageError(
             "Only torchvision ResNets have a small stem. Set backbone.small_stem=false."
         )
-    return timm_backbone(settings.arch.removeprefix("timm:"), False, settings.args)
+    if library == "hf":
+        return huggingface_backbone(name, settings.args)
+    return timm_backbone(name, False, settings.args)
 
 
 def _torchvision_resnet(settings: BackboneSettings) -> nn.Module:

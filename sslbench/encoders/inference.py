@@ -62,7 +62,7 @@ class Embedder:
                 "Set extraction.precision=fp32."
             )
         self.precision = "tf32" if self._tf32 else dtype_name(self._dtype)
-        self._networks: dict[tuple[bool, bool], tuple[nn.Module, torch.memory_format]] = {}
+        self._networks: dict[tuple[bool, bool], tuple[Encoder, torch.memory_format]] = {}
 
     @torch.no_grad()
     def __call__(
@@ -159,7 +159,7 @@ def exact_float32() -> AbstractContextManager[None]:
 
 def fastest(
     encoder: Encoder, probe: Tensor, folds: bool = True, is_pooled: bool = False
-) -> tuple[nn.Module, torch.memory_format]:
+) -> tuple[Encoder, torch.memory_format]:
     """A channels-last copy with BatchNorm folded, if it answers ``probe`` as the encoder does.
 
     Args:

@@ -47,6 +47,7 @@ class Readout:
         )
         blocks = list(filter(_BLOCK.fullmatch, modules))
         depth = min((name.count(".") for name in blocks), default=0)
+        self._blocks: list[str]
         self._blocks = blocks = [name for name in blocks if name.count(".") == depth]
         self.names = [self._name(modules, layer) for layer in layers or ()] or blocks[-1:]
         if len(set(self.names)) < len(self.names):

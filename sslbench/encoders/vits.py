@@ -36,7 +36,10 @@ _SIZES = {192: "tiny", 384: "small", 768: "base", 1024: "large", 1280: "huge", 1
 _SIZES |= {1536: "giant", 1664: "gigantic"}
 _SMALL_IMAGES = 128
 _IMAGENET = {"mean": IMAGENET_MEAN, "std": IMAGENET_STD}
-CLIP_INPUT = {"mean": (0.48145466, 0.4578275, 0.40821073), "std": (0.26862954, 0.26130258, 0.27577711)}
+CLIP_INPUT = {
+    "mean": (0.48145466, 0.4578275, 0.40821073),
+    "std": (0.26862954, 0.26130258, 0.27577711),
+}
 
 
 def find_vits(names: Collection[str]) -> list[str]:
@@ -255,7 +258,9 @@ def read_evidence(
 
     waves = _sin_cos_order(state["pos_embed"], shape["img_size"] // shape["patch_size"])
     is_moco = waves == "rows" or (has(r"base_encoder\.") and said.get("arch") == "vit_small")
-    is_dinov2 = shape["init_values"] and (f"{prefix}mask_token" in names or shape["img_size"] == 518)
+    is_dinov2 = shape["init_values"] and (
+        f"{prefix}mask_token" in names or shape["img_size"] == 518
+    )
     assumed |= {"heads": _usual_heads(shape, said), "positions": "antialiased"}
     if shape["pre_norm"] or "visual." in prefix:
         assumed |= CLIP_INPUT | {"activation": "gelu"}

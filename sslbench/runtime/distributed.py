@@ -61,8 +61,8 @@ class _Heartbeat:
 
     def __init__(self, silence: timedelta) -> None:
         self._seconds = silence.total_seconds()
-        self._beats = dist.new_group(backend="gloo", timeout=silence)
-        self._farewell = dist.new_group(backend="gloo", timeout=_FAREWELL_TIMEOUT)
+        self._beats: Any = dist.new_group(backend="gloo", timeout=silence)
+        self._farewell: Any = dist.new_group(backend="gloo", timeout=_FAREWELL_TIMEOUT)
         self._is_leaving = threading.Event()
         self._thread = threading.Thread(target=self._beat, args=(rank(),), daemon=True)
         self._thread.start()

@@ -1,6 +1,5 @@
 """``--init``: the backbone and input that weights imply, and starting a backbone from them."""
 
-import json
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from torch import nn
 from sslbench.data.views.settings import ViewSettings
 from sslbench.encoders.backbones import BackboneSettings, build_backbone
 from sslbench.encoders.encoder import Encoder
+from sslbench.encoders.huggingface import Pooled
 from sslbench.encoders.loading import is_file_source, load_encoder
 from sslbench.runtime.errors import UsageError
 
@@ -36,7 +36,8 @@ def implied_settings(encoder: Encoder, with_backbone: bool) -> dict[str, Any]:
 def _architecture(encoder: Encoder, size: int) -> BackboneSettings:
     """Settings from which a checkpoint can rebuild the network, with the same features."""
     arch, conditions = str(encoder.model.arch), encoder.conditions
-    args = json.loads(encoder.definition) if arch.startswith("hf:") else conditions.get("args", {})
+    network = encoder.network
+    args: Any = network.args if isinstance(network, Pooled) else conditions.get("args", {})
     settings = BackboneSettings(arch=arch, small_stem="small_stem" in conditions, args=args)
     side = size - size % int(str(conditions.get("patch_size", 1)))
     images = torch.linspace(-2, 2, 3 * side**2).mul(side).sin().view(1, 3, side, side)
@@ -44,7 +45,9 @@ def _architecture(encoder: Encoder, size: int) -> BackboneSettings:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             rebuilt = build_backbone(settings)
             initialise(rebuilt, encoder, arch)
-            torch.testing.assert_close(rebuilt.eval()(images), encoder(images), atol=1e-4, rtol=1e-3)
+            torch.testing.assert_close(
+                rebuilt.eval()(images), encoder(images), atol=1e-4, rtol=1e-3
+            )
     except (UsageError, AssertionError, RuntimeError) as error:
         raise UsageError(
             f"{encoder.model.name} is a form of {arch} that a run cannot rebuild by name. In "

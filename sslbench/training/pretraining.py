@@ -43,6 +43,7 @@ class Pretraining(Loop):
         self.monitor = Monitor(run.data.monitored, trainer)
         self._history: list[Record] = []
         self._totals = _EpochTotals()
+        self._timed_batches, self._timed_seconds = 0, 0.0
         self._knn_at_start: dict[int, float] = {}
         """That of the weights of ``init``, by the number of images that it was measured on."""
         if run.saved:
@@ -101,11 +102,12 @@ class Pretraining(Loop):
             f"{now:.1f} after."
         )
         if now >= before:
-            return logger.info(scores)
-        return logger.warning(
-            f"{scores} It got worse. Keep the weights of --init, or try a lower optimizer.lr, or "
-            "views that leave intact what tells your classes apart."
-        )
+            logger.info(scores)
+        else:
+            logger.warning(
+                f"{scores} It got worse. Keep the weights of --init, or try a lower optimizer.lr, "
+                "or views that leave intact what tells your classes apart."
+            )
 
     def _call(self, event: str, *arguments: Any) -> None:
         """A callback's error stops the run, and is raised once that has been saved."""
@@ -148,7 +150,11 @@ class Pretraining(Loop):
         totals.waiting_seconds += loader.waiting_seconds
         loader.waiting_seconds = 0.0
         latest = dict(zip(names, torch.tensor(rows).mean(0).tolist(), strict=True))
-        self.status = f"{describe_terms(latest)}, {self._images(len(rows)) / seconds:,.1f} images/s"
+        # Over the whole run, since one interval may hold little but a pass between epochs.
+        self._timed_batches += len(rows)
+        self._timed_seconds += seconds
+        rate = self._images(self._timed_batches) / self._timed_seconds
+        self.status = f"{describe_terms(latest)}, {rate:,.1f} images/s"
 
     def _images(self, batches: int) -> int:
         return batches * self.plan.batch_size * self.plan.processes

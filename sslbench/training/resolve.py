@@ -32,8 +32,10 @@ from sslbench.training.run_folder import RunFolder
 from sslbench.training.training_set import TrainingSet
 
 _WORKED_OUT = ("accumulation", "optimizer.warmup_epochs")
-# What a recipe says of its own ViT's size does not hold for one that the user names.
-_SHAPE = tuple(f"backbone.args.{key}" for key in ("embed_dim", "depth", "num_heads", "mlp_ratio"))
+# What a recipe says of its own ViT does not hold for one that the user names.
+_SHAPE = tuple(
+    f"backbone.args.{key}" for key in ("embed_dim", "depth", "num_heads", "mlp_ratio", "positions")
+)
 
 
 @dataclass(frozen=True)
@@ -188,7 +190,9 @@ def _pick_recipe(
     is_vit = method.needs_vit
     if (arch := values.get("backbone.arch")) and not values.get("init"):
         with torch.device("meta"), torch.random.fork_rng(devices=[]):
-            named = module or build_backbone(validate(BackboneSettings, {"arch": arch}, "backbone."))
+            named = module or build_backbone(
+                validate(BackboneSettings, {"arch": arch}, "backbone.")
+            )
         is_vit |= bool(patch_size(named))
     return default_recipe(dataset, device, is_vit)
 

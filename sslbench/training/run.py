@@ -112,7 +112,9 @@ def train(
 
     with _explaining_memory_errors(run):
         classes = len(run.data.dataset.classes) if run.method.needs_labels else 0
-        network = build_method(run.method, run.config, run.plan, run.weights, objects.backbone, classes)
+        network = build_method(
+            run.method, run.config, run.plan, run.weights, objects.backbone, classes
+        )
         trainer = Trainer(network, run.config, run.plan, chosen)
         _announce(run, trainer)
         if dry_run:
@@ -207,7 +209,9 @@ def _explaining_memory_errors(run: Run) -> Iterator[None]:
             total = plan.batch_size // 2 * parts * plan.processes
             advice = f"Halve that with --set batch_size={total} --set accumulation={parts}"
         if run.folder.checkpoint.exists():
-            advice += f", in a new run with --recipe {run.config.recipe} --init {run.folder.checkpoint}"
+            advice += (
+                f", in a new run with --recipe {run.config.recipe} --init {run.folder.checkpoint}"
+            )
         raise RunError(
             f"Out of memory with {plan.batch_size} images at a time on a device. {advice}."
         ) from error

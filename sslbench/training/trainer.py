@@ -21,7 +21,12 @@ from sslbench.training.adaptation import initialise, load_weights
 from sslbench.training.batches import Plan
 from sslbench.training.config import Config
 from sslbench.training.method import Batch, DataPass, Method, Setup
-from sslbench.training.optimizers import backbone_share, build_optimizer, by_layer, clip_each_gradient
+from sslbench.training.optimizers import (
+    backbone_share,
+    build_optimizer,
+    by_layer,
+    clip_each_gradient,
+)
 
 
 class _Stream(IntEnum):
@@ -85,8 +90,8 @@ def _recompute_activations(backbone: nn.Module) -> None:
     has_batch_norm = any(hasattr(layer, "running_mean") for layer in backbone.modules())
     if has_batch_norm or not (enable := getattr(backbone, "set_grad_checkpointing", None)):
         raise UsageError(
-            "runtime.activation_checkpointing needs a timm backbone without BatchNorm, such as a "
-            "ViT. Drop it, and raise accumulation to save memory."
+            "runtime.activation_checkpointing needs a ViT of timm's or transformers', with no "
+            "BatchNorm. Drop it, and raise accumulation to save memory."
         )
     enable()
 

@@ -66,7 +66,8 @@ def digits(tmp_path_factory):
 
 def training(method, data, changes=None, **others):
     settings = {"batch_size": 16, "epochs": 2, "views": COLOURS} | CHANGES.get(method, {})
-    run = {"method": method, "data": data, "recipe": "tiny", "out": "run"}
+    recipe = "tiny-vit" if method in ("ibot", "msn") else "tiny"
+    run = {"method": method, "data": data, "recipe": recipe, "out": "run"}
     return run | {"set": settings | (changes or {})} | others
 
 

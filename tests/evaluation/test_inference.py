@@ -1,4 +1,4 @@
-"""The shortcuts of inference keep the network's answers, and leave torch's switches as they were."""
+"""Inference's shortcuts keep the network's answers, and leave torch's switches as they were."""
 
 import pytest
 import timm

@@ -79,7 +79,9 @@ def loss_curve(method, out):
     losses, random = [], RandomState(0)
     draws = {
         "randperm": lambda count, **_: torch.from_numpy(random.permutation(count)),
-        "rand": lambda *shape, **_: torch.from_numpy(random.random_sample(torch.empty(*shape).shape)),
+        "rand": lambda *shape, **_: torch.from_numpy(
+            random.random_sample(torch.empty(*shape).shape)
+        ),
         "rand_like": lambda tensor: torch.rand(tensor.shape),
     }
     kind = portable(plugins.load("method", method, sslbench.Method), losses)
@@ -88,9 +90,8 @@ def loss_curve(method, out):
     settings = {"batch_size": BATCH, "epochs": 3, "views.local_views": 1, "precision": "fp64"}
     settings |= {"runtime.probe_images": 0} | SETTINGS.get(method, {})
     with patch.multiple(torch, **draws):
-        sslbench.train(
-            kind, data=data, recipe="tiny", set=settings, out=out, device="cpu"
-        )
+        recipe = "tiny-vit" if kind.needs_vit else "tiny"
+        sslbench.train(kind, data=data, recipe=recipe, set=settings, out=out, device="cpu")
     return losses
 
 

@@ -36,6 +36,11 @@ ALIKE = {
     "coke": {},
     "obow": {"method.patches": 2},
     "supervised": {},
+    # Each process draws masks of its own.
+    "ibot": {"method.mask_probability": 0},
+    "msn": {"method.dropped_patches": 0},
+    "carp-vit": {},
+    "dino-vit": {"method.centering": "sinkhorn"},
 }
 
 
@@ -100,8 +105,13 @@ def test_the_imagenet_recipe_has_the_official_schedule(golden_case, file):
 def runs(noise):
     small = {"batch_size": 16, "epochs": 2, "views.local_views": 1, "precision": "fp64"}
     small["runtime.probe_images"] = 0
-    shared = {"data": noise, "recipe": "tiny", "device": "cpu"}
-    return {m: shared | {"method": m, "set": small | own, "out": m} for m, own in ALIKE.items()}
+
+    def run(name):
+        recipe = "tiny-vit" if name.endswith(("ibot", "msn", "-vit")) else "tiny"
+        shared = {"data": noise, "recipe": recipe, "device": "cpu", "out": name}
+        return shared | {"method": name.removesuffix("-vit"), "set": small | ALIKE[name]}
+
+    return {name: run(name) for name in ALIKE}
 
 
 @pytest.fixture(scope="module")

@@ -71,7 +71,9 @@ def balanced(probabilities):
 
 
 def tokens_of(vit, images, change_patches=lambda x: x, change_tokens=lambda x: x):
-    return vit.norm(vit.blocks(change_tokens(vit._pos_embed(change_patches(vit.patch_embed(images))))))
+    return vit.norm(
+        vit.blocks(change_tokens(vit._pos_embed(change_patches(vit.patch_embed(images)))))
+    )
 
 
 @pytest.mark.parametrize("centering", ["mean", "sinkhorn"])
@@ -90,7 +92,9 @@ def test_a_step_is_the_plain_formula(monkeypatch, name, centering):
 
     def targets(scores, center):
         is_mean = centering == "mean"
-        return ((scores - center) / 0.04).softmax(-1) if is_mean else balanced((scores / 0.04).exp())
+        return (
+            ((scores - center) / 0.04).softmax(-1) if is_mean else balanced((scores / 0.04).exp())
+        )
 
     hide = lambda x: torch.where(masks.view(6, 4, 4, 1), mask_token, x)  # noqa: E731
     tokens = tokens_of(method.student.backbone, whole, hide)

@@ -15,7 +15,9 @@ def ibot_outputs(case):
     patches = share(case["student_patch_logits"]).requires_grad_()
     teacher, targets = share(case["teacher_logits"]), share(case["teacher_patch_logits"])
     temperatures = case["student_temperature"], case["teacher_temperature"]
-    cls = case["cls_weight"] * dino.dino_loss(student, teacher, case["center_before"], *temperatures)
+    cls = case["cls_weight"] * dino.dino_loss(
+        student, teacher, case["center_before"], *temperatures
+    )
     rows, weights = ibot.hidden_rows(share(case["masks"]).flatten(0, 1))
     center, temperature = case["patch_center_before"], case["teacher_patch_temperature"]
     codes = dino.centered_targets(targets.flatten(0, 2)[rows], center, temperature)

@@ -21,6 +21,8 @@ METHODS = {
     "coke": {},
     "obow": {"method.patches": 2},
     "supervised": {},
+    "ibot": {},
+    "msn": {},
 }
 SMALL = {"batch_size": 8, "epochs": 2, "views.local_views": 1}
 
@@ -61,7 +63,8 @@ def arguments(images):
     def build(method="carp", set=None, **others):
         narrow = {} if method == "supervised" else {"method.hidden_width": 16}
         settings = SMALL | narrow | METHODS.get(method, {}) | (set or {})
-        defaults = {"data": images, "recipe": "tiny", "out": "run", "device": "cpu"}
+        recipe = "tiny-vit" if method in ("ibot", "msn") else "tiny"
+        defaults = {"data": images, "recipe": recipe, "out": "run", "device": "cpu"}
         return {"method": method, "set": settings} | defaults | others
 
     return build

@@ -83,9 +83,9 @@ def test_steps_read_nothing_back_from_the_device(method, images, variant):
         settings |= {"views": {"hue": 0.1, "grayscale": 1, "blur": [1] * 3, "solarize": [1] * 3}}
     if method == "swav":
         settings |= {"method.queue_length": 8, "method.queue_start_epoch": 0}
-    kind, config = recipe(method, "tiny", 36, settings)
+    kind, config = recipe(method, "tiny-vit" if method in ("ibot", "msn") else "tiny", 36, settings)
     plan = Plan.of(config, 36, 1)
-    trainer = Trainer(build_method(kind, config, plan), config, plan, META)
+    trainer = Trainer(build_method(kind, config, plan, classes=3), config, plan, META)
     stream = BatchStream(open_dataset(str(images)).splits["train"], config, plan, META)
     [batch] = stream.read(range(5, 6) if variant else range(1))
     terms = trainer.accumulate(batch, is_last=True)

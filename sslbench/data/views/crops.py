@@ -64,7 +64,7 @@ def crop_pixels(
     # Only a dense channels-last batch takes torch's vectorised path.
     crop = torch.from_numpy(pixels[None, top : top + height, left : left + width].copy())
     view = F.interpolate(crop.permute(0, 3, 1, 2), (size, size), mode=interpolation, antialias=True)
-    return (view.flip(3) if flip else view).numpy()[0].transpose(1, 2, 0)
+    return np.moveaxis((view.flip(3) if flip else view)[0].numpy(), 0, 2)
 
 
 def scale_boxes(
@@ -106,7 +106,7 @@ def _filters(start: Tensor, length: Tensor, side: int, size: int, interpolation:
         far = (x - 2).clamp_(max=0).square_().mul_(1 - x).div_(2)
         weights = torch.where(x < 1, (1.5 * x - 2.5) * x * x + 1, far)
     weights *= (places > 0) & (places < length)
-    return weights.div_(weights.sum(2, keepdim=True))
+    return torch.div(weights, weights.sum(2, keepdim=True), out=weights)
 
 
 @full_precision

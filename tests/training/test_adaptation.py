@@ -1,0 +1,167 @@
+"""The ViT recipes, and going on from trained weights."""
+
+import re
+from pathlib import Path
+
+import pytest
+import timm
+import torch
+import yaml
+
+import sslbench
+from sslbench import UsageError, load_encoder
+from sslbench.encoders.backbones import BackboneSettings, build_backbone
+
+SHAPE = {"img_size": 16, "patch_size": 4, "embed_dim": 64, "depth": 2, "num_heads": 1}
+
+
+def config(folder="run"):
+    return yaml.safe_load(Path(folder, "config.yaml").read_text())
+
+
+def transformers_vit():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 24, "num_hidden_layers": 2, "image_size": 32, "patch_size": 16}
+    transformers.Dinov2Model(transformers.Dinov2Config(**sizes)).save_pretrained("model")
+    steps = {"image_processor_type": "ViTImageProcessor", "image_mean": [0.1, 0.2, 0.3]}
+    Path("model/preprocessor_config.json").write_text(str(steps).replace("'", '"'))
+    return "hf:model"
+
+
+def vit_file():
+    torch.save(timm.create_model("test_vit", num_classes=0, **SHAPE).state_dict(), "vit.pth")
+    return "vit.pth"
+
+
+@pytest.fixture
+def adapt(train):
+    def run(init, settings=None, method="dino", **others):
+        settings = {"views.local_views": 0, "views.size": 32} | (settings or {})
+        return train(method, settings, init=init, recipe=None, **others)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("method", "arch", "recipe"),
+    [("swav", "timm:test_vit", "tiny-vit"), ("msn", None, "tiny-vit"), ("swav", None, "tiny")],
+)
+def test_a_vit_picks_a_vits_recipe(method, arch, recipe):
+    sslbench.train(method, data="digits", backbone=arch, max_steps=1, out="run", device="cpu")
+    assert config()["recipe"] == recipe
+    assert (config()["optimizer"]["name"] == "adamw") == (recipe == "tiny-vit")
+
+
+def test_a_resnets_recipe_warns_of_a_vit_and_a_vits_method_refuses_a_resnet(train, capsys):
+    train("swav", {"backbone.arch": "timm:test_vit", "views.local_views": 0}, max_steps=1)
+    assert "is meant for a ResNet" in capsys.readouterr().err
+    with pytest.raises(UsageError, match="needs a Vision Transformer"):
+        train("ibot", recipe="tiny", out="other")
+
+
+@pytest.mark.parametrize("recipe", ["vit", "cifar-vit", "tiny-vit"])
+def test_every_method_takes_a_step_with_each_recipe(train, method, recipe):
+    small = {"backbone.args": {"embed_dim": 24, "depth": 1}, "runtime.probe_images": 0}
+    state = train(method, small | {"batch_size": 4}, recipe=recipe, max_steps=1)
+    assert torch.tensor(state["tally"]["terms"]["loss"]).isfinite()
+
+
+def test_only_biases_and_norms_are_spared_the_decay_and_only_the_student_drops_paths(arguments):
+    class Look(sslbench.Callback):
+        def on_step_end(self, state, terms):
+            self.method = state.method
+
+    settings = {"backbone.args.drop_path_rate": 0.5}
+    path = sslbench.train(
+        **arguments("dino", settings, recipe="tiny-vit"), callbacks=[look := Look()]
+    )
+    groups = torch.load(path)["optimizer"]["param_groups"]
+    decayed = sum(len(group["params"]) for group in groups if group["weight_decay"] > 0.35)
+    student, teacher = look.method.student, look.method.teacher
+    assert decayed == sum(weight.ndim > 1 for weight in student.parameters())
+    images = torch.randn(8, 3, 16, 16)
+    assert teacher.backbone(images).equal(teacher.backbone(images))
+    assert not student.backbone(images).equal(student.backbone(images))
+
+
+@pytest.mark.parametrize("method", ["carp", "dino", "ibot", "msn"])
+def test_a_vit_resumes_exactly_and_checkpointing_changes_nothing(train, method, assert_same_run):
+    run = {"method": method, "recipe": "tiny-vit"}
+    settings = {"backbone.args.drop_path_rate": 0.3}
+    train(**run, set=settings, max_steps=3)
+    resumed = train(**run, set=settings | {"runtime.activation_checkpointing": True}, resume=True)
+    assert_same_run(resumed, train(**run, set=settings, out="unbroken"))
+
+
+@pytest.mark.parametrize("source", [vit_file, transformers_vit, lambda: "random:resnet18"])
+def test_the_weights_decide_the_network_and_its_input(adapt, source):
+    before = load_encoder(weights := source())
+    adapt(weights, {"optimizer.frozen_backbone_epochs": 9}, max_steps=2)
+    after = load_encoder("run")
+    assert config()["recipe"] == "adapt"
+    assert (after.model.arch, after.mean, after.std) == (before.model.arch, before.mean, before.std)
+    found, expected = (dict(encoder.named_parameters()) for encoder in (after, before))
+    torch.testing.assert_close(found, expected)
+    if "resnet" not in weights:  # BatchNorm's statistics follow the new images at once.
+        images = torch.randn(2, 3, 48, 48)
+        torch.testing.assert_close(after(images), before(images))
+
+
+def test_the_input_size_is_the_weights_own(train):
+    settings = {"views.local_views": 0, "batch_size": 2, "runtime.probe_images": 0}
+    for init, size in {vit_file(): 16, "random:resnet18": 224}.items():
+        train("dino", settings, init=init, recipe=None, max_steps=1, out=str(size))
+        assert config(str(size))["views"]["size"] == size
+
+
+@pytest.mark.parametrize("method", ["ibot", "msn", "carp"])
+def test_a_transformers_vit_adapts_and_resumes_exactly(adapt, method, assert_same_run):
+    adapt(weights := transformers_vit(), method=method, max_steps=3)
+    resumed = adapt(weights, {"runtime.activation_checkpointing": True}, method, resume=True)
+    assert_same_run(resumed, adapt(weights, method=method, out="unbroken"))
+
+
+def test_each_block_learns_more_slowly_than_the_next(adapt):
+    rates = {"layer_decay": 0.5, "backbone_lr_scale": 0.1, "frozen_backbone_epochs": 0.1}
+    groups = adapt(vit_file(), {"optimizer": rates}, max_steps=3)["optimizer"]["param_groups"]
+    head, *others = sorted({group["lr"] for group in groups}, reverse=True)
+    # The final norm, two blocks and the embeddings.
+    assert [rate / head for rate in others] == pytest.approx([0.1, 0.05, 0.025, 0.0125])
+
+
+@pytest.mark.parametrize("rate", [1e-9, 30])
+def test_it_says_what_became_of_the_held_out_knn(capsys, rate):
+    run = {"data": "digits", "device": "cpu", "epochs": 1, "set": {"runtime.probe_images": 1000}}
+    start = sslbench.train("carp", out="start", **run)
+    run["set"] |= {"optimizer.lr": rate, "optimizer.final_lr": 0}
+    sslbench.train("dino", init=start, max_steps=4, out="run", **run)
+    capsys.readouterr()
+    history = torch.load(sslbench.train(out="run", resume=True))["history"]
+    said = capsys.readouterr().err
+    figures = re.search(r"200 training images: (.*) before, (.*) after", said)
+    before, after = map(float, figures.groups())
+    assert before == pytest.approx(torch.load(start)["history"][-1]["knn_teacher"], abs=0.05)
+    assert after == pytest.approx(history[-1]["knn_teacher"], abs=0.05)
+    assert ("It got worse" in said) == (after < before)
+    assert (after < before - 5) == (rate > 1)
+
+
+def test_adapting_needs_weights(train):
+    with pytest.raises(UsageError, match="Give --init"):
+        train("dino", recipe="adapt")
+
+
+@pytest.mark.parametrize(
+    ("arch", "args", "message"),
+    [
+        ("hf:dinov2", {"attn_implementation": "someone/kernel"}, "could load code"),
+        ("hf:dinov2", {"vision_config": {"auto_map": {}}}, "could load code"),
+        ("hf:facebook/dinov2-small", {}, "give --init"),
+        ("hf:bert", {}, "no type of image model"),
+        ("timm:test_vit", {"num_heads": 5}, "refuses backbone.args"),
+    ],
+)
+def test_a_backbone_that_cannot_be_built_safely_is_refused(arch, args, message):
+    pytest.importorskip("transformers")
+    with pytest.raises(UsageError, match=message):
+        build_backbone(BackboneSettings(arch=arch, args=args))
