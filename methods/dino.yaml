@@ -46,5 +46,14 @@ cifar-vit:
     teacher_momentum: 0.996
     temperature_warmup_epochs: 10
 
+# In so short a run, AdamW draws learned prototypes together, and a mean centre lets it collapse.
+tiny-vit:
+  method:
+    centering: sinkhorn
+    frozen_epochs: 1000
+    teacher_temperature: 0.02
+    teacher_momentum: 0.7
+    head_batch_norm: true
+
 adapt:
   method: {frozen_epochs: 0, centering: sinkhorn, teacher_temperature: 0.04}

@@ -8,3 +8,10 @@ vit:
     teacher_temperature: 0.07
     temperature_warmup_epochs: 30
   views: {area: [0.25, 1.0], local_views: 10, local_area: [0.05, 0.25]}
+
+# BatchNorm would mix class tokens with patches, in other shares for the teacher than the student.
+tiny-vit:
+  method: {head_batch_norm: false, patch_weight: 0.25, koleo_weight: 0.1}
+
+adapt:
+  method.head_batch_norm: false

@@ -36,11 +36,11 @@ ALIKE = {
     "coke": {},
     "obow": {"method.patches": 2},
     "supervised": {},
-    # Each process draws masks of its own.
-    "ibot": {"method.mask_probability": 0},
+    # Each process draws masks of its own, and KoLeo looks only at its images.
+    "ibot": {"method.mask_probability": 0, "method.koleo_weight": 0},
     "msn": {"method.dropped_patches": 0},
     "carp-vit": {},
-    "dino-vit": {"method.centering": "sinkhorn"},
+    "dino-vit": {},
 }
 
 
