@@ -23,6 +23,7 @@ from sslbench.training.optimizers import OptimizerSettings
 _LATER_SETTINGS = (
     "optimizer.final_weight_decay", "optimizer.decay_biases", "optimizer.backbone_lr_scale",
     "optimizer.layer_decay", "optimizer.frozen_backbone_epochs", "batch_norm_group",
+    "frozen_batch_norm",
 )  # fmt: skip
 MethodConfigT = TypeVar("MethodConfigT", bound=Method.Config)
 _SHARED = Path(__file__).with_name("recipes.yaml")
@@ -56,6 +57,8 @@ class TrainConfig(Settings, Generic[MethodConfigT]):
     """Batches per optimiser step. None is the fewest that suit a device's memory."""
     batch_norm_group: PositiveInt | None = None
     """How many processes share BatchNorm's statistics. None is all of them."""
+    frozen_batch_norm: bool | None = None
+    """If true, the backbone's BatchNorm keeps the statistics that it starts with."""
     precision: Precision = "auto"
     backbone: BackboneSettings = BackboneSettings()
     views: ViewSettings = ViewSettings()

@@ -116,6 +116,8 @@ adapt:
   epochs: 3
   batch_size: {per_image: 0.05, least: 2, most: 64}
   batch_norm_group: null
+  # Statistics of the new images alone would undo much of what the weights know.
+  frozen_batch_norm: true
   views: {area: [0.5, 1.0], grayscale: 0, hue: 0}
   optimizer:
     <<: *adamw

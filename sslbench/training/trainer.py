@@ -120,6 +120,8 @@ class Trainer:
         self._batch_norm: AbstractContextManager[Any] = nullcontext()
         if self._parallel and config.batch_norm_group != 1:
             self._batch_norm = SyncBatchNorm(True, config.batch_norm_group, config.runtime.compile)
+        backbones = nn.ModuleList(method.backbones().values() if config.frozen_batch_norm else [])
+        self._frozen_norms = [m for m in backbones.modules() if hasattr(m, "running_mean")]
 
     def _groups(self) -> list[dict[str, Any]]:
         groups = [
@@ -137,6 +139,8 @@ class Trainer:
 
     @contextmanager
     def _forward_pass(self) -> Iterator[None]:
+        for layer in self._frozen_norms:  # Here, since any call of train() would undo it.
+            layer.training = False
         with autocast(self.device, self.dtype), self._batch_norm:
             yield
 

@@ -100,11 +100,17 @@ def test_the_weights_decide_the_network_and_its_input(adapt, source):
     after = load_encoder("run")
     assert config()["recipe"] == "adapt"
     assert (after.model.arch, after.mean, after.std) == (before.model.arch, before.mean, before.std)
-    found, expected = (dict(encoder.named_parameters()) for encoder in (after, before))
-    torch.testing.assert_close(found, expected)
-    if "resnet" not in weights:  # BatchNorm's statistics follow the new images at once.
-        images = torch.randn(2, 3, 48, 48)
-        torch.testing.assert_close(after(images), before(images))
+    torch.testing.assert_close(after.state_dict(), before.state_dict())
+    images = torch.randn(2, 3, 48, 48)
+    torch.testing.assert_close(after(images), before(images))
+
+
+def test_every_method_leaves_frozen_batch_norm_as_it_was(train, method):
+    if method in ("ibot", "msn"):
+        pytest.skip("A ViT has no BatchNorm.")
+    state = train(method, {"frozen_batch_norm": True})["model"]
+    means = [state[name] for name in state if re.search(r"backbone\..*running_mean", name)]
+    assert means and not any(mean.any() for mean in means)
 
 
 def test_the_input_size_is_the_weights_own(train):
