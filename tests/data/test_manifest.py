@@ -50,8 +50,6 @@ def test_a_csv_as_spreadsheets_save_it(read, listing, content):
 @pytest.mark.parametrize(
     ("encoding", "one", "other"),
     [
-        ("cp1251", "кошка", "собака"),
-        ("cp1251", "Брак", "Норма"),
         ("cp1252", "café", "thé"),
         ("cp1252", "niña", "niño"),
         ("cp1252", "Möhre", "Äpfel"),
@@ -68,15 +66,12 @@ def test_a_code_page_of_windows_is_read_and_named(read, paint, capsys, encoding,
     assert f"is read as {encoding}: {one}, {other}. If" in capsys.readouterr().err
 
 
-def test_a_code_page_that_is_not_known_is_never_read_in_silence(read, capsys):
-    read("path,label\nim/1.jpg,kočka\nim/2.jpg,kočka".encode("cp1250"))
-    assert "cp1252: koèka. If that looks wrong, save it as UTF-8" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(("encoding", "label"), [("cp949", "고양이"), ("cp932", "りんご")])
-def test_another_script_is_refused_and_not_read_as_cyrillic(read, encoding, label):
-    with pytest.raises(UsageError, match="line 2: not UTF-8"):
-        read(f"path,label\nim/1.jpg,{label}\nim/2.jpg,{label}".encode(encoding))
+@pytest.mark.parametrize(
+    ("encoding", "label", "misread"), [("cp1250", "kočka", "koèka"), ("cp1251", "кошка", "êîøêà")]
+)
+def test_another_code_page_is_never_read_in_silence(read, capsys, encoding, label, misread):
+    read(f"path,label\nim/1.jpg,{label}\nim/2.jpg,{label}".encode(encoding))
+    assert f"cp1252: {misread}. If that looks wrong, save it as UTF-8" in capsys.readouterr().err
 
 
 @given(st.lists(st.text("aZ€ёж猫犬→É🐱/,", min_size=1), min_size=1, max_size=8))
@@ -116,7 +111,7 @@ def test_label_and_split_are_optional(read):
         (PLAIN.replace("NA", '"NA'), "close every quote"),
         (PLAIN.replace("café,val", "tea,val"), "no training images of 'tea'"),
         (PLAIN.replace("NA", "N\0A"), "line 3: not text"),
-        ("path,label\nim/1.jpg,黒\nim/2.jpg,助".encode("shift_jis"), "line 2: not UTF-8"),
+        ("path,label\nim/1.jpg,黒\nim/2.jpg,助".encode("shift_jis"), "is not UTF-8"),
     ],
     ids=range(17),
 )

@@ -19,7 +19,7 @@ class KnownResNet:
     def under(self, prefix):
         return {prefix + name: tensor for name, tensor in self.state.items()}
 
-    def features(self, images, same=False, stride_in_1x1=False, stem_padding=None):
+    def features(self, images, same=False, stride_in_1x1=False, stem_padding=None, after=F.relu):
         def unit(maps, conv, norm, stride=1, padding=None):
             weight = self.state[f"{conv}.weight"]
             kernel, groups = weight.shape[2], maps.shape[1] // weight.shape[1]
@@ -34,7 +34,8 @@ class KnownResNet:
             return F.pad(maps, [n for t in totals[::-1] for n in (t // 2, t - t // 2)])
 
         is_small = self.state["conv1.weight"].shape[2] == 3
-        maps = unit(images, "conv1", "bn1", 1 if is_small else 2, stem_padding).relu()
+        maps = unit(images, "conv1", "bn1", 1 if is_small else 2, stem_padding)
+        maps = after(maps)
         if not is_small:
             maps = F.max_pool2d(pad(maps, 3, 2), 3, 2)
         for block in [name[:-12] for name in self.state if name.endswith(".conv1.weight")]:

@@ -2,6 +2,7 @@ import re
 
 import pytest
 import torch
+from torch.nn import functional as F
 
 from sslbench import UsageError, load_encoder
 
@@ -32,6 +33,39 @@ def test_a_small_stem_runs_at_32_pixels(resnet, probe, saved, assert_features, c
     assert "encoder.stem_padding=2" in capsys.readouterr().err
     solo_learn = load_encoder(saved(known.state), set=["encoder.stem_padding=2"])
     assert_features(solo_learn, known.features(probe, stem_padding=2))
+
+
+@pytest.mark.parametrize(("typed", "pool"), [("2", (2, 2, 0)), ("2,2,1", (2, 2, 1))])
+def test_a_small_stem_may_end_in_a_max_pool(typed, pool, resnet, probe, saved, assert_features):
+    known = resnet(depths=(1, 1, 1, 1), kernel=3)
+    encoder = load_encoder(saved(known.state), set=[f"encoder.max_pool={typed}"])
+    assert_features(encoder, known.features(probe, after=lambda x: F.max_pool2d(x.relu(), *pool)))
+    assert encoder.conditions["max_pool"] == list(pool)
+    assert "max_pool" not in encoder.model.assumed
+
+
+@pytest.mark.parametrize("splits", [1, 4])
+def test_lightlys_resnet_in_a_sequential_has_no_relu_in_its_stem(splits, saved):
+    resnets = pytest.importorskip("lightly.models.resnet")
+    torch.manual_seed(0)
+    layers = list(resnets.ResNetGenerator("resnet-9", 0.25, num_splits=splits).children())[:-1]
+    network = torch.nn.Sequential(*layers, torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten())
+    images = torch.randn(8, 3, 32, 32)
+    with torch.no_grad():
+        network(3 * images + 1)  # Moves BatchNorm's statistics.
+        found = load_encoder(saved(network.state_dict()))(images)
+        torch.testing.assert_close(found, network.eval()(images), atol=1e-5, rtol=1e-4)
+
+
+def test_a_stem_without_relu_and_split_statistics(resnet, probe, saved, assert_features):
+    known = resnet(depths=(1, 1, 1, 1), kernel=3)
+    halves = {
+        name: torch.cat([tensor / 2, 3 * tensor / 2])
+        for name, tensor in known.state.items()
+        if "running" in name
+    }
+    encoder = load_encoder(saved(known.state | halves), set={"stem_relu": False})
+    assert_features(encoder, known.features(probe, after=torch.clone))
 
 
 @pytest.mark.parametrize(

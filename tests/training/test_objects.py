@@ -209,3 +209,10 @@ def test_importing_it_sets_no_level_and_no_handler_and_loads_no_torch():
         "print(log.level, log.handlers, logging.root.handlers, 'torch' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", source], text=True) == "0 [] [] False\n"
+
+
+def test_a_run_starts_from_the_checkpoint_of_a_module_of_ones_own(train):
+    start = train("simclr", backbone=Tiny(), max_steps=2, out="start")["model"]
+    state = train("swav", {"optimizer.lr": 1e-12}, backbone=Tiny(), init="start", max_steps=1)
+    name = "student.backbone.convolution.weight"
+    torch.testing.assert_close(state["model"][name], start[name])

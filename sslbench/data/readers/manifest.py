@@ -28,11 +28,7 @@ _COLUMNS = {
 }
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_LINES = 20
-_UNICODE = ["ascii", "utf_8", "utf_16"]
-# On a few short names the library takes Western text for any of these, so they compete only where
-# whole words are beyond ASCII. Of them, only cp1251 is told reliably enough to be read.
-_OTHER_SCRIPTS = ["cp1251", "cp1253", "cp932", "gbk", "cp949", "cp950"]
-_FOREIGN_WORD = re.compile(rb"(?<![A-Za-z\x80-\xff])[\x80-\xff]{3,}(?![A-Za-z\x80-\xff])")
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 
 
 def read_manifest(file: Path, skip_corrupt: bool) -> dict[str, Part]:
@@ -84,17 +80,15 @@ def _existing(folder: str, path: str) -> str | None:
 
 
 def text_lines(file: Path, content: bytes) -> list[str]:
-    """The lines of a table, whatever its line ends, in Unicode or a code page of Windows."""
-    pages = _OTHER_SCRIPTS if _FOREIGN_WORD.search(content) else ["cp1252"]
-    matches = from_bytes(content, threshold=math.inf, cp_isolation=_UNICODE + pages)
-    best = min(matches, key=lambda match: match.encoding not in _UNICODE, default=None)
-    if best is None or not {*best.could_be_from_charset} & {*_UNICODE, pages[0]}:
-        line = content.decode(errors="replace").partition("\ufffd")[0].count("\n") + 1
-        raise UsageError(f"{file}, line {line}: not UTF-8 text. Save it as UTF-8.")
-    if best.encoding not in _UNICODE:
+    """The lines of a table, whatever its line ends, in Unicode or as Excel's plain CSV."""
+    # Given more than one byte to judge by, the library takes some short UTF-8 files for cp1252.
+    best = from_bytes(content, 1, 1, math.inf, cp_isolation=_ENCODINGS).best()
+    if best is None:
+        raise UsageError(f"{file} is not UTF-8 text. Save it as UTF-8.")
+    if best.encoding == "cp1252":
         words = dict.fromkeys(w for w in re.split(r"[,;\t|/\\\r\n]", str(best)) if not w.isascii())
         logger.warning(
-            f"{file} is not Unicode, so it is read as {pages[0]}: "
+            f"{file} is not Unicode, so it is read as cp1252: "
             f"{some_of(words, 5)}. If that looks wrong, save it as UTF-8."
         )
     return re.split(r"\r\n?|\n", str(best))
