@@ -178,7 +178,9 @@ class LogisticPath:
         )
         optimizer.step(objective)
         self._weights = start + to_weights(step * unit)
-        return bool(optimizer.state[step]["n_iter"] < iterations)
+        # Far from the start the curvature is another, and a small gradient there proves little.
+        state = optimizer.state[step]
+        return bool(state["n_iter"] < iterations and state.get("prev_loss", 1) > 0.5)
 
     def _blocks(self, weights: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Rows (n, D), their labels (n, 1) and their log-probabilities (n, classes)."""

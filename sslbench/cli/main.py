@@ -100,7 +100,7 @@ def demo_command(out: str, every_method: bool, device: str) -> None:
 @click.option(
     "--recipe",
     metavar="NAME",
-    help="imagenet, folder, cifar, cpu or tiny. Default: by data and device.",
+    help="Such as imagenet, folder, cifar, cpu or vit. Default: by data, backbone and device.",
 )
 @click.option("--config", metavar="FILE", help="YAML settings to lay over the recipe.")
 @_overrides
@@ -109,7 +109,7 @@ def demo_command(out: str, every_method: bool, device: str) -> None:
 @click.option("--seed", type=int, help="Default: 0.")
 @click.option("--out", metavar="DIR", help="The run's folder. Default: runs/METHOD-DATA.")
 @click.option("--resume", is_flag=True, help="Go on with the run in that folder.")
-@click.option("--init", metavar="WEIGHTS", help="Start the backbone from these weights.")
+@click.option("--init", metavar="WEIGHTS", help="Adapt these trained weights to the data.")
 @click.option("--dry-run", is_flag=True, help="Print the config, and estimate time and memory.")
 @_skip_corrupt
 @_device

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from sslbench.algorithms.batch_norm import SyncBatchNorm
 from sslbench.encoders.backbones import build_backbone, feature_width, takes_channels_last
-from sslbench.nn import Position, patch_size, warmup_cosine
+from sslbench.nn import Network, Position, patch_size, warmup_cosine
 from sslbench.runtime import distributed
 from sslbench.runtime.devices import autocast, network_dtype, seed_generators, upcast
 from sslbench.runtime.errors import UsageError
@@ -120,8 +120,7 @@ class Trainer:
         self._batch_norm: AbstractContextManager[Any] = nullcontext()
         if self._parallel and config.batch_norm_group != 1:
             self._batch_norm = SyncBatchNorm(True, config.batch_norm_group, config.runtime.compile)
-        backbones = nn.ModuleList(method.backbones().values() if config.frozen_batch_norm else [])
-        self._frozen_norms = [m for m in backbones.modules() if hasattr(m, "running_mean")]
+        self._frozen_norms = _backbone_norms(method) if config.frozen_batch_norm else []
 
     def _groups(self) -> list[dict[str, Any]]:
         groups = [
@@ -272,6 +271,13 @@ class Trainer:
         self._optimizer.load_state_dict(state["optimizer"])
         if state["scaler"]:
             self._scaler.load_state_dict(state["scaler"])
+
+
+def _backbone_norms(method: Method) -> list[nn.Module]:
+    """The BatchNorm layers of every backbone, a teacher that is never evaluated included."""
+    networks = [module.backbone for module in method.modules() if isinstance(module, Network)]
+    backbones = nn.ModuleList([*method.backbones().values(), *networks])
+    return [layer for layer in backbones.modules() if hasattr(layer, "running_mean")]
 
 
 def _on_cpu(values: dict[str, Any]) -> dict[str, Any]:

@@ -93,6 +93,8 @@ def _check(name, args, kwargs):
 def _run(op, *args, **kwargs):
     _check(op._schema.name.partition("::")[2], args, kwargs)
     originals = {}
+    if op is aten.remainder.Tensor:  # A number arrives unwrapped, which this overload refuses.
+        op = aten.remainder
 
     def on_host(tensor):
         alias = tensor if tensor.is_cpu else _alias(tensor, CPU)

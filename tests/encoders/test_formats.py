@@ -201,7 +201,7 @@ NO_CHECKPOINTS = {
     "TorchScript": archived(torchscript),
     "--features": archived(lambda buffer: np.savez(buffer, features=np.ones(3))),
     "holds no tensors": archived(lambda buffer: torch.save({"epoch": 3}, buffer)),
-    "no ResNet or ViT .* only linear": archived(
+    "no ResNet or ViT that is known by its layers, only linear": archived(
         lambda buffer: torch.save({"state_dict": {"module.linear.weight": torch.ones(1)}}, buffer)
     ),
     "limit is 32": archived(lambda buffer: torch.save([torch.ones(1).expand(2**40)], buffer)),

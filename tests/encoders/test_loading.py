@@ -49,8 +49,10 @@ def test_a_wrong_option_names_the_fix(options, message, shallow, saved):
 
 
 def test_the_manual_lists_every_setting():
-    page = (Path(__file__).parents[2] / "docs/checkpoints.md").read_text("utf-8")
-    assert [key for key in EncoderSettings.model_fields if f"`{key}`" not in page] == []
+    docs = Path(__file__).parents[2] / "docs"
+    text = "".join((docs / name).read_text("utf-8") for name in ("checkpoints.md", "vits.md"))
+    text = text.replace("`encoder.", "`")
+    assert [key for key in EncoderSettings.model_fields if f"`{key}`" not in text] == []
 
 
 def test_pixels_are_centred_and_at_most_32_a_side():

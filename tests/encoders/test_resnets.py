@@ -45,7 +45,8 @@ def test_a_small_stem_may_end_in_a_max_pool(typed, pool, resnet, probe, saved, a
 
 
 @pytest.mark.parametrize("splits", [1, 4])
-def test_lightlys_resnet_in_a_sequential_has_no_relu_in_its_stem(splits, saved):
+def test_lightlys_resnet_in_a_sequential_has_no_relu_in_its_stem(splits, saved, monkeypatch):
+    monkeypatch.setenv("LIGHTLY_DID_VERSION_CHECK", "True")  # Or its import asks a server.
     resnets = pytest.importorskip("lightly.models.resnet")
     torch.manual_seed(0)
     layers = list(resnets.ResNetGenerator("resnet-9", 0.25, num_splits=splits).children())[:-1]

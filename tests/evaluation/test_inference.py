@@ -24,7 +24,8 @@ cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
 def timm_vit(**options):
     sizes = {"img_size": 32, "embed_dim": 24, "depth": 2, "num_classes": 0}
     network = timm.create_model("vit_tiny_patch16_224", **sizes, **options)
-    return backbone_encoder(BackboneSettings(arch="timm:vit_tiny_patch16_224"), network).eval()
+    settings = BackboneSettings(arch="timm:vit_tiny_patch16_224", args={"img_size": 32})
+    return backbone_encoder(settings, network).eval()
 
 
 def hf_dinov2():

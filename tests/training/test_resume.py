@@ -44,6 +44,9 @@ def test_so_does_one_on_jpegs_with_other_workers(
     train, method, jpegs, assert_same_run, monkeypatch
 ):
     monkeypatch.setattr(loader, "_MEMORY_BYTES", 0)  # So that the workers decode the files.
+    if method == "supervised":
+        rows = [f"{path},{int(path.stem) % 2}" for path in sorted(jpegs.glob("*.jpg"))]
+        (jpegs := Path("list.csv")).write_text("\n".join(["path,label", *rows]))
     train(method, {"runtime.workers": 2}, data=jpegs, max_steps=3)
     resumed = train(method, {"runtime.workers": 0}, data=jpegs, resume=True)
     assert_same_run(resumed, train(method, {"runtime.workers": 0}, data=jpegs, out="unbroken"))

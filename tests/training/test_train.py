@@ -78,7 +78,9 @@ def test_the_imagenet_recipe_takes_a_step_on_photos(flowers):
 
 @pytest.mark.parametrize("variant", [{}, {"optimizer.name": "larc", "optimizer.clip_norm": 1}])
 def test_steps_read_nothing_back_from_the_device(method, images, variant):
-    settings = {"batch_size": 8, "views.local_views": 1, "method.hidden_width": 8} | variant
+    settings = {"batch_size": 8, "views.local_views": 1} | variant
+    if method != "supervised":
+        settings["method.hidden_width"] = 8
     if variant:
         settings |= {"views": {"hue": 0.1, "grayscale": 1, "blur": [1] * 3, "solarize": [1] * 3}}
     if method == "swav":
