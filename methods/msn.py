@@ -114,6 +114,7 @@ class MSN(Method):
 
 def _token_layer(backbone: nn.Module) -> nn.Module:
     """The layer whose output goes to the blocks, in timm's ViTs and in transformers'."""
+    layer: nn.Module
     for name, layer in backbone.named_modules():
         if name.rpartition(".")[2] in ("patch_drop", "embeddings"):
             return layer

@@ -200,7 +200,8 @@ class Trainer:
     def _undoing_an_overflow(self) -> Iterator[None]:
         """``GradScaler.step`` would skip the step instead, but waits for the device to know."""
         weights = [weight for weight in self._weights if weight.grad is not None]
-        is_finite = nn.utils.get_total_norm([weight.grad for weight in weights]).isfinite()
+        gradients = [weight.grad for weight in weights if weight.grad is not None]
+        is_finite = nn.utils.get_total_norm(gradients).isfinite()
 
         def changing() -> list[Tensor]:
             states = (self._optimizer.state.get(weight, {}) for weight in weights)

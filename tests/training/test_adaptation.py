@@ -110,7 +110,8 @@ def test_every_method_leaves_frozen_batch_norm_as_it_was(train, method):
         pytest.skip("A ViT has no BatchNorm.")
     state = train(method, {"frozen_batch_norm": True})["model"]
     means = [state[name] for name in state if re.search(r"backbone\..*running_mean", name)]
-    assert means and not any(mean.any() for mean in means)
+    assert means
+    assert not any(mean.any() for mean in means)
 
 
 def test_the_input_size_is_the_weights_own(train):

@@ -114,7 +114,7 @@ def _resample(images: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     """(N, 3, H, W) through filters (N, S, H) and (N, S, W), as two matrix products."""
     # Like Pillow, resize across first, and clip the bicubic overshoot after each pass.
     across = torch.bmm(images.flatten(1, 2), columns.mT).clamp_(0, 1)
-    return (rows[:, None] @ across.unflatten(1, (3, -1))).clamp_(0, 1)
+    return (rows[:, None] @ torch.unflatten(across, 1, (3, -1))).clamp_(0, 1)
 
 
 def _table_row(side: int, start: Tensor, length: Tensor, flip: Tensor | int) -> Tensor:
