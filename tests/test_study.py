@@ -26,7 +26,7 @@ def models(study):
     }
 
 
-@pytest.mark.parametrize("study", ["cifar10-tuning", "cifar10", "ablations", "flowers"])
+@pytest.mark.parametrize("study", ["cifar10-tuning", "cifar10", "family", "ablations", "flowers"])
 def test_a_sweep_file_accounts_for_every_result(study):
     sweep = read_sweep(PROJECT / f"sweeps/{study}.yaml")
     baselines = [re.sub("[:/]", "-", weights) for weights in sweep.evaluate.weights]
