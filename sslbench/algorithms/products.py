@@ -38,6 +38,11 @@ def prefers_numpy() -> bool:
     return prefers_onednn() and is_narrow and "openblas" in blas
 
 
+def prefers_onednn_layers() -> bool:
+    """Whether oneDNN also wins at a transformer's shapes. With only AVX2, MKL is faster."""
+    return prefers_onednn() and torch.backends.cpu.get_cpu_capability() != "AVX2"
+
+
 def _processor() -> str:
     with suppress(OSError), Path("/proc/cpuinfo").open() as file:
         return file.read(1024)

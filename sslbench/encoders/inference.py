@@ -185,7 +185,7 @@ def fastest(
             fast.set_submodule(norm, nn.Identity())
         if is_pooled and encoder.model.pooling == "cls":
             _skip_last_patches(fast)
-        if probe.is_cpu and products.prefers_onednn():
+        if probe.is_cpu and products.prefers_onednn_layers():
             for layer in fast.modules():
                 if type(layer) is nn.Linear:
                     layer.__class__ = products.OneDNNLinear

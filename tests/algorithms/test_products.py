@@ -51,10 +51,10 @@ def test_rounding_stays_within_what_ties_allow_for(library):
 @pytest.mark.parametrize(
     ("vendor", "vectors", "expected"),
     [
-        ("GenuineIntel", "AVX512", (False, False)),
-        ("GenuineIntel", "AVX2", (False, False)),
-        ("AuthenticAMD", "AVX512", (True, False)),
-        ("AuthenticAMD", "AVX2", (True, True)),
+        ("GenuineIntel", "AVX512", (False, False, False)),
+        ("GenuineIntel", "AVX2", (False, False, False)),
+        ("AuthenticAMD", "AVX512", (True, False, True)),
+        ("AuthenticAMD", "AVX2", (True, True, False)),
     ],
 )
 def test_the_processor_decides_the_library(monkeypatch, vendor, vectors, expected):
@@ -65,7 +65,8 @@ def test_the_processor_decides_the_library(monkeypatch, vendor, vectors, expecte
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: vectors)
     for backend in (torch.backends.mkl, torch.backends.mkldnn):
         monkeypatch.setattr(backend, "is_available", lambda: True)
-    assert (products.prefers_onednn(), products.prefers_numpy.__wrapped__()) == expected
+    choices = products.prefers_onednn, products.prefers_numpy.__wrapped__
+    assert tuple(prefers() for prefers in (*choices, products.prefers_onednn_layers)) == expected
 
 
 def test_joined_blocks_are_their_concatenation():

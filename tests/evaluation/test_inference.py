@@ -46,7 +46,7 @@ def hf_dinov2():
     ],
 )
 def test_a_vit_gives_its_own_features_and_patches(monkeypatch, build, last_tokens, onednn):
-    monkeypatch.setattr(products, "prefers_onednn", lambda: onednn)
+    monkeypatch.setattr(products, "prefers_onednn_layers", lambda: onednn)
     torch.manual_seed(0)
     encoder, tokens = build(), []
     *_, mlp = (module for name, module in encoder.named_modules() if name.endswith(".mlp"))
