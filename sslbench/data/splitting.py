@@ -163,4 +163,4 @@ def _gist(label: str) -> str | float:
     try:
         return float(label)
     except ValueError:
-        return " ".join(unicodedata.normalize("NFKC", label).casefold().split())
+        return " ".join(unicodedata.normalize("NFKC", label).casefold().rstrip(".,;").split())

@@ -124,7 +124,9 @@ def test_a_missing_file_can_be_skipped(read):
     assert read(PLAIN + "im/3.jpg,NA,train", skip_corrupt=True).skipped_images == 1
 
 
-@pytest.mark.parametrize(("one", "other"), [("Café", "café"), ("7", "7.0"), ("a b", "a\xa0b")])
+@pytest.mark.parametrize(
+    ("one", "other"), [("Café", "café"), ("7", "7.0"), ("a b", "a\xa0b"), ("cat", "cat.")]
+)
 def test_two_spellings_of_a_label_are_pointed_out(read, capsys, one, other):
     assert read(PLAIN.replace("café", other).replace("NA", one)).classes == (one, other)
     assert "are two classes of list" in capsys.readouterr().err
