@@ -16,7 +16,7 @@ from sslbench.algorithms.deepdpm import DeepDPMSettings, fit_deepdpm
 from sslbench.algorithms.reduction import Reduction
 from sslbench.algorithms.rows import Rows, as_tensor, most_probable, row_blocks, sample_rows
 from sslbench.encoders.backbones import build_backbone
-from sslbench.encoders.checkpoints.checkpoint import RUN_CHECKPOINT
+from sslbench.encoders.checkpoints.opening import RUN_CHECKPOINT
 from sslbench.runtime import plugins
 from sslbench.runtime.errors import UsageError
 from sslbench.runtime.log import logger

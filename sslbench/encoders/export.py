@@ -10,7 +10,7 @@ import safetensors.torch
 from torch import Tensor
 
 from sslbench.encoders.backbones import NARROW, TORCHVISION_RESNETS
-from sslbench.encoders.checkpoints.checkpoint import EXPORTED_ARGS, OWN_FORMAT
+from sslbench.encoders.checkpoints.opening import EXPORTED_ARGS, OWN_FORMAT
 from sslbench.encoders.encoder import COUNTER, INPUT_KEYS, Encoder, EncoderSettings
 from sslbench.encoders.loading import load_encoder
 from sslbench.encoders.resnets import BLOCK_PARTS, STAGES, TORCHVISION, Naming, infer_shape

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from sslbench.encoders.architectures import PIXELS, RANDOM, pixels_encoder, random_encoder_named
 from sslbench.encoders.backbones import copy_module, require_float32
 from sslbench.encoders.checkpoints.branches import groups_beside
-from sslbench.encoders.checkpoints.checkpoint import RUN_CHECKPOINT, Checkpoint, open_checkpoint
+from sslbench.encoders.checkpoints.checkpoint import Checkpoint
 from sslbench.encoders.checkpoints.formats import SUFFIXES, is_distributed
+from sslbench.encoders.checkpoints.opening import RUN_CHECKPOINT, open_checkpoint
 from sslbench.encoders.encoder import (
     COMMON_KEYS,
     COUNTER,

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
-from sslbench.encoders.checkpoints.checkpoint import OWN_FORMAT, OWN_VERSION, RUN_CHECKPOINT
+from sslbench.encoders.checkpoints.opening import OWN_FORMAT, OWN_VERSION, RUN_CHECKPOINT
 from sslbench.runtime.distributed import rank
 from sslbench.runtime.errors import UsageError
 from sslbench.runtime.files import PARTIAL_SUFFIX, atomic_path, make_folder, write_text

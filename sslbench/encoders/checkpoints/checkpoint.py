@@ -1,24 +1,21 @@
-"""From a weights file to the backbones in it, and strictly from one of those to an Encoder."""
+"""The backbones among a file's tensors, and an Encoder from one of them."""
 
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from json import JSONDecodeError, dumps, loads
-from pathlib import Path
+from json import dumps, loads
 from typing import Any
 
 import torch
-from pydantic import ValidationError
 from torch import Tensor, nn
 
 from sslbench.encoders import vits
 from sslbench.encoders.architectures import SMALL_INPUT_SIZE, backbone_encoder, resnet_encoder
 from sslbench.encoders.backbones import BackboneSettings, build_backbone
 from sslbench.encoders.checkpoints import branches as branching
-from sslbench.encoders.checkpoints.formats import METADATA, SUFFIXES, flatten_tensors, read_file
+from sslbench.encoders.checkpoints.filling import load_strictly, own_names
 from sslbench.encoders.encoder import (
-    COUNTER,
     INPUT_KEYS,
     Encoder,
     EncoderSettings,
@@ -38,23 +35,9 @@ from sslbench.runtime.errors import UsageError, some_of
 from sslbench.runtime.log import logger
 from sslbench.runtime.plugins import OBJECT
 from sslbench.runtime.settings import validate
-from sslbench.schema import Budget, Model
+from sslbench.schema import Model
 
-OWN_FORMAT = "sslbench"
-OWN_VERSION = 1
-RUN_CHECKPOINT = "checkpoint.pth"
-EXPORTED_ARGS = "sslbench.args"
-_EXPORT = "safetensors, exported by sslbench"
-_RUN_FIELDS = ("group", "seed", "step", "history", "caveat", "code")
-_HEADER_FAULTS = (
-    KeyError,
-    TypeError,
-    AttributeError,
-    StopIteration,
-    JSONDecodeError,
-    ValidationError,
-)
-_EXTRA_TOKEN = r"(?!mask_token)\w+_tokens?$"  # A register or distillation token changes the output.
+EXPORT_FORMAT = "safetensors, exported by sslbench"
 
 
 @dataclass
@@ -154,7 +137,7 @@ class Checkpoint:
         else:
             encoder = backbone_encoder(backbone)
         apply_input_settings(encoder, self.settings)
-        tensors, inside = branching.under(prefix, self.tensors), _own_names(encoder.network)
+        tensors, inside = branching.under(prefix, self.tensors), own_names(encoder.network)
         used = load_strictly(encoder.network, prefix, tensors, inside)
         return encoder, [prefix + name for name in used]
 
@@ -180,7 +163,7 @@ class Checkpoint:
         others = {k: v for k, v in (values | self.settings).items() if k not in vits.VIT_KEYS}
         apply_input_settings(encoder, others)
         encoder.model.assumed = loads(dumps(assumed))
-        inside = f"{_own_names(encoder.network)}|{vits.FOREIGN_PARTS}"
+        inside = f"{own_names(encoder.network)}|{vits.FOREIGN_PARTS}"
         used = load_strictly(encoder.network, prefix, state, inside)
         ignored = (state.keys() - used) | {"mask_token", "proj"}
         return encoder, [prefix + name for name in stored if name not in ignored]
@@ -221,7 +204,7 @@ class Checkpoint:
         encoder.input_size = SMALL_INPUT_SIZE if shape.kernel == 3 else None
         usual = usual_layers(shape)
         apply_input_settings(encoder, {k: values[k] for k in values.keys() - {*usual, "depths"}})
-        if shape.kernel == 3 and self.format != _EXPORT:
+        if shape.kernel == 3 and self.format != EXPORT_FORMAT:
             open_keys = ("stem_padding", "stem_stride", "max_pool", "input_size", "mean", "std")
             taken = usual | {key: getattr(encoder, key) for key in INPUT_KEYS}
             encoder.model.assumed = loads(
@@ -262,108 +245,6 @@ class Checkpoint:
         )
 
 
-def open_checkpoint(path: Path, settings: Mapping[str, Any]) -> Checkpoint:
-    """Read a file, and find its backbones. ``settings`` override what the file says of itself."""
-    kind, content = read_file(path)
-    notes: dict[str, Any] = {}
-
-    def note(name: str, value: str | int) -> None:
-        if name.rpartition(".")[2] in vits.NOTES:
-            notes[name] = value
-
-    tensors = flatten_tensors(content, path, note)
-    checkpoint = Checkpoint(str(path), kind, tensors, dict(settings), notes=notes)
-    source = path.resolve().name if path.is_dir() else path.name
-    checkpoint.record = {"name": source if path.is_dir() else _stem(path), "source": source}
-    args = None
-    header = content if isinstance(content, dict) else {}
-    try:
-        if isinstance(header.get("format"), str) and header["format"] == OWN_FORMAT:
-            _read_own_header(checkpoint, header, path)
-            return checkpoint
-        if OWN_FORMAT in (metadata := header.get(METADATA) or {}):
-            _read_export_header(checkpoint, metadata)
-            if EXPORTED_ARGS in metadata and "arch" not in settings:
-                args = dict(loads(metadata[EXPORTED_ARGS]).items())
-    except _HEADER_FAULTS as error:
-        reason = repr(error).partition("\n")[0]
-        raise UsageError(
-            f"{path} has a damaged sslbench header ({reason}). Copy or export it again."
-        ) from error
-    arguments = header.get("args")
-    if isinstance(arguments, dict) and type(crops := arguments.get("local_crops_number")) is int:
-        checkpoint.record["local_views"] = crops
-    checkpoint.search(args)
-    return checkpoint
-
-
-def _read_own_header(checkpoint: Checkpoint, header: dict[str, Any], path: Path) -> None:
-    if header["version"] > OWN_VERSION:
-        raise UsageError(f"{path} was written by a later sslbench. Upgrade to read it.")
-    encoder = header["encoder"]
-    checkpoint.format, checkpoint.layers = OWN_FORMAT, dict(header.get("layers", {}))
-    checkpoint.backbone = validate(BackboneSettings, encoder["backbone"], "backbone.")
-    checkpoint.branches = {name: f"model.{prefix}" for name, prefix in encoder["branches"].items()}
-    checkpoint.default = next(iter(checkpoint.branches))
-    checkpoint.settings = {key: encoder[key] for key in INPUT_KEYS} | checkpoint.settings
-    # A file that was renamed has probably left its run's folder too.
-    is_in_run = path.name.startswith("checkpoint")
-    run = path.absolute().parent.resolve().name if is_in_run else _stem(path)
-    record = {key: header.get(key) for key in _RUN_FIELDS} | {"name": f"{run}-step{header['step']}"}
-    if "setup" in header:
-        record |= {"budget": _budget(header), "init": _public_name(header["config"]["init"])}
-    model = Model.model_validate(record)
-    checkpoint.record |= {key: getattr(model, key) for key in record}
-
-
-def _budget(header: dict[str, Any]) -> Budget:
-    setup, views, history = header["setup"], header["config"]["views"], header["history"]
-    batch, per_epoch = setup["batch_size"] * setup["processes"], setup["batches_per_epoch"]
-    batches = len(history) * per_epoch + header["tally"]["batches"]
-    seconds = sum(batch * per_epoch / record["images_per_second"] for record in history)
-    local = f"+{views['local_views']}x{views['local_size']}" if views["local_views"] else ""
-    return Budget(
-        epochs=batches / per_epoch,
-        images=batches * batch,
-        views=header.get("views") or f"2x{views['size']}{local}",
-        seconds=round(seconds + header["tally"]["seconds"], 3),
-        device=header.get("device"),
-        processes=setup["processes"],
-    )
-
-
-def _public_name(weights: str | None) -> str | None:
-    """Without the folders of one machine."""
-    if weights is None or (weights.startswith(("hf:", "timm:")) and weights.count("/") < 2):
-        return weights
-    path = Path(weights)
-    return path.parent.name or path.name if path.name == RUN_CHECKPOINT else path.name
-
-
-def _read_export_header(checkpoint: Checkpoint, metadata: dict[str, str]) -> None:
-    stored = EncoderSettings.model_validate(loads(metadata[OWN_FORMAT]))
-    checkpoint.settings = stored.model_dump(exclude_unset=True) | checkpoint.settings
-    checkpoint.format = _EXPORT
-    checkpoint.record["caveat"] = metadata.get("caveat")
-
-
-def _stem(path: Path) -> str:
-    """The name without its suffixes, of which ``.pth.tar`` has two."""
-    stem = Path(path.stem)
-    return stem.stem if stem.suffix.lower() in SUFFIXES else stem.name
-
-
-def _own_names(network: nn.Module) -> str:
-    """A pattern for the names that lie in this network, and not in its classifier.
-
-    A layer that is empty here counts too: a file that fills it holds another network.
-    """
-    classifier = getattr(network, "pretrained_cfg", {}).get("classifier") or "fc"
-    heads = [classifier] if isinstance(classifier, str) else classifier
-    layers = any_of(name for name, _ in network.named_children())
-    return rf"(?!({any_of(heads)})\.)(({layers})\.|{_EXTRA_TOKEN})"
-
-
 def _prefixes_of(network: nn.Module, tensors: Mapping[str, Tensor]) -> list[str]:
     """The prefixes under which most of this network's names are found."""
     needed = set(network.state_dict())
@@ -374,51 +255,3 @@ def _prefixes_of(network: nn.Module, tensors: Mapping[str, Tensor]) -> list[str]
         if name[dot.end() :] in needed
     )
     return [prefix for prefix, count in counts.items() if 2 * count > len(needed)]
-
-
-def load_strictly(
-    network: nn.Module,
-    prefix: str,
-    tensors: Mapping[str, Tensor],
-    inside: str,
-    stored_name: Callable[[str], str] = str,
-) -> list[str]:
-    """Fill ``network``, which may be on the meta device, and return the names that were used.
-
-    Args:
-        prefix: what comes before the names of ``tensors`` in their file.
-        inside: a pattern for those that lie in a layer of the backbone, not in a head.
-        stored_name: the name in ``tensors`` of one of the network's own.
-    """
-    needed = network.state_dict()
-    stored = {name: stored_name(name) for name in needed}
-    used = [name for name in stored.values() if name in tensors]
-    absent = [prefix + name for name in stored.values() if name not in tensors]
-    if missing := [name for name in absent if not name.endswith(COUNTER)]:
-        raise UsageError(f"the backbone lacks {some_of(missing)}. Use a complete checkpoint.")
-    if extra := sorted(prefix + name for name in tensors.keys() - used if re.match(inside, name)):
-        raise UsageError(
-            f"the backbone has tensors that its architecture does not: {some_of(extra)}. It "
-            "cannot be reproduced; if timm has this network, set encoder.arch=timm:NAME."
-        )
-    state = {}
-    for name, like in needed.items():
-        if name.endswith(COUNTER):
-            tensor = tensors.get(stored[name], torch.zeros(())).sum()  # Some are stored as (1,).
-        else:
-            tensor = _checked(prefix + stored[name], tensors[stored[name]], like)
-        state[name] = tensor.to(like.dtype, copy=True, memory_format=torch.contiguous_format)
-    network.load_state_dict(state, assign=True)
-    return used
-
-
-def _checked(name: str, tensor: Tensor, like: Tensor) -> Tensor:
-    if tensor.shape != like.shape:
-        problem = f"has the shape {tuple(tensor.shape)}, where {tuple(like.shape)} is needed"
-    elif like.is_floating_point() and (not tensor.is_floating_point() or tensor.itemsize == 1):
-        problem = f"is quantised ({tensor.dtype})"
-    elif not tensor.isfinite().all():
-        problem = "holds NaN or infinity, as after a run that diverged"
-    else:
-        return tensor
-    raise UsageError(f"the tensor {name} {problem}. Use another checkpoint.")

@@ -1,0 +1,122 @@
+"""Opening a weights file, with what the header of a run or an export says of it."""
+
+from collections.abc import Mapping
+from json import JSONDecodeError, loads
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from sslbench.encoders import vits
+from sslbench.encoders.backbones import BackboneSettings
+from sslbench.encoders.checkpoints.checkpoint import EXPORT_FORMAT, Checkpoint
+from sslbench.encoders.checkpoints.formats import METADATA, SUFFIXES, flatten_tensors, read_file
+from sslbench.encoders.encoder import INPUT_KEYS, EncoderSettings
+from sslbench.runtime.errors import UsageError
+from sslbench.runtime.settings import validate
+from sslbench.schema import Budget, Model
+
+OWN_FORMAT = "sslbench"
+OWN_VERSION = 1
+RUN_CHECKPOINT = "checkpoint.pth"
+EXPORTED_ARGS = "sslbench.args"
+_RUN_FIELDS = ("group", "seed", "step", "history", "caveat", "code")
+_HEADER_FAULTS = (
+    KeyError,
+    TypeError,
+    AttributeError,
+    StopIteration,
+    JSONDecodeError,
+    ValidationError,
+)
+
+
+def open_checkpoint(path: Path, settings: Mapping[str, Any]) -> Checkpoint:
+    """Read a file, and find its backbones. ``settings`` override what the file says of itself."""
+    kind, content = read_file(path)
+    notes: dict[str, Any] = {}
+
+    def note(name: str, value: str | int) -> None:
+        if name.rpartition(".")[2] in vits.NOTES:
+            notes[name] = value
+
+    tensors = flatten_tensors(content, path, note)
+    checkpoint = Checkpoint(str(path), kind, tensors, dict(settings), notes=notes)
+    source = path.resolve().name if path.is_dir() else path.name
+    checkpoint.record = {"name": source if path.is_dir() else _stem(path), "source": source}
+    args = None
+    header = content if isinstance(content, dict) else {}
+    try:
+        if isinstance(header.get("format"), str) and header["format"] == OWN_FORMAT:
+            _read_own_header(checkpoint, header, path)
+            return checkpoint
+        if OWN_FORMAT in (metadata := header.get(METADATA) or {}):
+            _read_export_header(checkpoint, metadata)
+            if EXPORTED_ARGS in metadata and "arch" not in settings:
+                args = dict(loads(metadata[EXPORTED_ARGS]).items())
+    except _HEADER_FAULTS as error:
+        reason = repr(error).partition("\n")[0]
+        raise UsageError(
+            f"{path} has a damaged sslbench header ({reason}). Copy or export it again."
+        ) from error
+    arguments = header.get("args")
+    if isinstance(arguments, dict) and type(crops := arguments.get("local_crops_number")) is int:
+        checkpoint.record["local_views"] = crops
+    checkpoint.search(args)
+    return checkpoint
+
+
+def _read_own_header(checkpoint: Checkpoint, header: dict[str, Any], path: Path) -> None:
+    if header["version"] > OWN_VERSION:
+        raise UsageError(f"{path} was written by a later sslbench. Upgrade to read it.")
+    encoder = header["encoder"]
+    checkpoint.format, checkpoint.layers = OWN_FORMAT, dict(header.get("layers", {}))
+    checkpoint.backbone = validate(BackboneSettings, encoder["backbone"], "backbone.")
+    checkpoint.branches = {name: f"model.{prefix}" for name, prefix in encoder["branches"].items()}
+    checkpoint.default = next(iter(checkpoint.branches))
+    checkpoint.settings = {key: encoder[key] for key in INPUT_KEYS} | checkpoint.settings
+    # A file that was renamed has probably left its run's folder too.
+    is_in_run = path.name.startswith("checkpoint")
+    run = path.absolute().parent.resolve().name if is_in_run else _stem(path)
+    record = {key: header.get(key) for key in _RUN_FIELDS} | {"name": f"{run}-step{header['step']}"}
+    if "setup" in header:
+        record |= {"budget": _budget(header), "init": _public_name(header["config"]["init"])}
+    model = Model.model_validate(record)
+    checkpoint.record |= {key: getattr(model, key) for key in record}
+
+
+def _budget(header: dict[str, Any]) -> Budget:
+    setup, views, history = header["setup"], header["config"]["views"], header["history"]
+    batch, per_epoch = setup["batch_size"] * setup["processes"], setup["batches_per_epoch"]
+    batches = len(history) * per_epoch + header["tally"]["batches"]
+    seconds = sum(batch * per_epoch / record["images_per_second"] for record in history)
+    local = f"+{views['local_views']}x{views['local_size']}" if views["local_views"] else ""
+    return Budget(
+        epochs=batches / per_epoch,
+        images=batches * batch,
+        views=header.get("views") or f"2x{views['size']}{local}",
+        seconds=round(seconds + header["tally"]["seconds"], 3),
+        device=header.get("device"),
+        processes=setup["processes"],
+    )
+
+
+def _public_name(weights: str | None) -> str | None:
+    """Without the folders of one machine."""
+    if weights is None or (weights.startswith(("hf:", "timm:")) and weights.count("/") < 2):
+        return weights
+    path = Path(weights)
+    return path.parent.name or path.name if path.name == RUN_CHECKPOINT else path.name
+
+
+def _read_export_header(checkpoint: Checkpoint, metadata: dict[str, str]) -> None:
+    stored = EncoderSettings.model_validate(loads(metadata[OWN_FORMAT]))
+    checkpoint.settings = stored.model_dump(exclude_unset=True) | checkpoint.settings
+    checkpoint.format = EXPORT_FORMAT
+    checkpoint.record["caveat"] = metadata.get("caveat")
+
+
+def _stem(path: Path) -> str:
+    """The name without its suffixes, of which ``.pth.tar`` has two."""
+    stem = Path(path.stem)
+    return stem.stem if stem.suffix.lower() in SUFFIXES else stem.name
