@@ -13,7 +13,8 @@ from perf.race import OURS, Command, Race, race, require
 from perf.runner import Options
 from sslbench.data.files import SETTLED_NS
 from sslbench.evaluation.uncertainty import Resampler
-from sslbench.schema import Model, Result, Score, read_result
+from sslbench.result_files import read_result
+from sslbench.schema import Model, Result, Score
 
 _SSLBENCH = (sys.executable, "-m", "sslbench")
 _TORCH = "import torch"

@@ -20,8 +20,8 @@ from sslbench.data.dataset import ArrayImages, Images
 from sslbench.data.sources import open_dataset
 from sslbench.encoders.inference import exact_float32
 from sslbench.nn import Position
+from sslbench.result_files import read_result
 from sslbench.runtime import distributed, plugins
-from sslbench.schema import read_result
 from sslbench.training.batches import Plan
 from sslbench.training.config import Config
 from sslbench.training.method import Batch, Method

@@ -9,8 +9,9 @@ import pytest
 
 PROJECT = Path(__file__).parents[1]
 LAYERS = [
-    "runtime", "schema", "releases", "reporting", "data", "algorithms", "nn", "encoders",
-    "training", "evaluation", "scoring", "analysis", "sweeps", "cli", "__main__", "__init__",
+    "runtime", "schema", "result_files", "releases", "reporting", "data", "algorithms", "nn",
+    "encoders", "training", "evaluation", "scoring", "analysis", "sweeps", "cli", "__main__",
+    "__init__",
 ]  # fmt: skip
 
 

@@ -18,10 +18,10 @@ from sslbench.reporting.published import attach_published
 from sslbench.reporting.rows import add_budgets, group_seeds, make_rows, mark_ceilings, read_results
 from sslbench.reporting.statistics import judge, summarise
 from sslbench.reporting.table import Column, Protocol, Table
+from sslbench.result_files import read_result
 from sslbench.runtime.errors import UsageError, unknown_name
 from sslbench.runtime.files import write_text
 from sslbench.runtime.log import logger
-from sslbench.schema import read_result
 
 if TYPE_CHECKING:
     from pandas import DataFrame

@@ -11,7 +11,8 @@ from sslbench.reporting.escaping import one_line
 from sslbench.reporting.protocols import caveats, majority
 from sslbench.reporting.statistics import paired_test
 from sslbench.reporting.table import Cell, Column, Row
-from sslbench.schema import Budget, Metric, Model, Result, read_result
+from sslbench.result_files import read_result
+from sslbench.schema import Budget, Metric, Model, Result
 
 # Batches of different sizes leave different numbers of images out of an epoch.
 _EQUAL_BUDGETS_WITHIN = 1.05

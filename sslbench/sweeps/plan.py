@@ -10,11 +10,11 @@ from typing import Any
 
 from sslbench.data.sources import open_dataset
 from sslbench.encoders.architectures import PIXELS, RANDOM
+from sslbench.result_files import read_result
 from sslbench.runtime import distributed
 from sslbench.runtime.errors import UsageError
 from sslbench.runtime.log import logger
 from sslbench.runtime.settings import flatten, merge, read_yaml
-from sslbench.schema import read_result
 from sslbench.sweeps.grid import Evaluation
 from sslbench.training.resolve import Run, resolve
 from sslbench.training.trainer import build_method

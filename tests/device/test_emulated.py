@@ -15,8 +15,8 @@ from PIL import Image
 
 import sslbench
 import sslbench.scoring
+from sslbench.result_files import read_result
 from sslbench.runtime import plugins
-from sslbench.schema import read_result
 
 HERE = Path(__file__).parent
 METHODS = sorted({plugins.canonical_name("method", name) for name in plugins.registered("method")})

@@ -10,7 +10,8 @@ from torch import nn
 
 from sslbench import evaluate
 from sslbench.encoders.encoder import Encoder
-from sslbench.schema import Model, read_result
+from sslbench.result_files import read_result
+from sslbench.schema import Model
 
 
 @pytest.fixture(scope="session")

@@ -12,9 +12,9 @@ from sslbench.data import sources
 from sslbench.data.catalogue import catalogue as named_datasets
 from sslbench.data.dataset import ArrayImages, Dataset, Split
 from sslbench.evaluation.suites import named_suites, resolve_suite
+from sslbench.result_files import read_result
 from sslbench.runtime.errors import UsageError
 from sslbench.runtime.plugins import registered
-from sslbench.schema import read_result
 
 EIGHT = ["pets", "flowers102", "aircraft", "cars", "country211", "food101", "stl10", "gtsrb"]
 

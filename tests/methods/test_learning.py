@@ -3,7 +3,7 @@
 import pytest
 
 import sslbench
-from sslbench.schema import read_result
+from sslbench.result_files import read_result
 
 SEED = 2718
 

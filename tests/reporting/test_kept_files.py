@@ -9,7 +9,8 @@ import pytest
 
 import sslbench
 from sslbench.reporting import FORMATS
-from sslbench.schema import Metric, Model, Score, add_score, read_result
+from sslbench.result_files import add_score, read_result
+from sslbench.schema import Metric, Model, Score
 
 KEPT = Path(__file__).parent / "schema1"
 DOCS = Path(__file__).parents[2] / "docs"

@@ -4,8 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from sslbench.result_files import add_score, check_same_model, read_result
 from sslbench.runtime.errors import UsageError
-from sslbench.schema import Metric, Model, Score, add_score, check_same_model, read_result
+from sslbench.schema import Metric, Model, Score
 
 PATH = Path("results/a.json")
 MODEL = Model(name="a", sha256="1")

@@ -10,7 +10,7 @@ import sslbench
 from sslbench import Method, UsageError
 from sslbench.data.sources import open_dataset
 from sslbench.nn import Crops, Network, mlp
-from sslbench.schema import read_result
+from sslbench.result_files import read_result
 
 
 class Plain(Method):

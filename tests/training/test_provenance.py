@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import sslbench
+from sslbench.result_files import read_result
 from sslbench.runtime.code_hash import code_hash
-from sslbench.schema import read_result
 
 METHOD = """
 from sslbench import Method, Network, mlp
