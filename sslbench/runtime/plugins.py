@@ -3,8 +3,10 @@
 import hashlib
 import importlib.util
 import sys
+from collections.abc import Hashable
+from functools import lru_cache
 from importlib.machinery import ModuleSpec
-from importlib.metadata import entry_points
+from importlib.metadata import EntryPoints, entry_points
 from pathlib import Path
 from types import ModuleType
 from typing import Literal, TypeVar
@@ -23,7 +25,7 @@ _opened: dict[str, set[str]] = {}
 
 def registered(kind: Kind) -> list[str]:
     """The names in the entry-point group ``sslbench.methods`` or ``sslbench.benchmarks``."""
-    return sorted(entry_points(group=f"sslbench.{kind}s").names)
+    return sorted(_entry_points(kind).names)
 
 
 def is_file_reference(reference: str) -> bool:
@@ -32,7 +34,7 @@ def is_file_reference(reference: str) -> bool:
 
 def canonical_name(kind: Kind, reference: str | type) -> str:
     """One spelling for what has several: the longest of its registered names, if it has any."""
-    points = entry_points(group=f"sslbench.{kind}s")
+    points = _entry_points(kind)
     if isinstance(reference, type):
         aliases = points.select(value=f"{reference.__module__}:{reference.__qualname__}").names
         return max(sorted(aliases), key=len, default=OBJECT + reference.__name__)
@@ -60,12 +62,23 @@ def load(kind: Kind, reference: object, base: type[PluginT]) -> type[PluginT]:
             raise unknown_name(f"class in {file}", class_name, classes)
         found = members[class_name]
     elif reference.lower() in registered(kind):
-        found = entry_points(group=f"sslbench.{kind}s")[reference.lower()].load()
+        found = _entry_points(kind)[reference.lower()].load()
     else:
         raise unknown_name(kind, reference, registered(kind))
     if not (isinstance(found, type) and issubclass(found, base)):
         raise UsageError(f"{reference} is no {kind}. Derive it from sslbench.{base.__name__}.")
     return found
+
+
+def _entry_points(kind: Kind) -> EntryPoints:
+    """Installing a package changes its folder's time, so a notebook sees it without a restart."""
+    folders = (Path(folder) for folder in sys.path)
+    return _scan(kind, tuple((path, path.stat().st_mtime_ns) for path in folders if path.exists()))
+
+
+@lru_cache(maxsize=8)  # A scan reads a file of every installed package.
+def _scan(kind: Kind, _folders: Hashable) -> EntryPoints:
+    return entry_points(group=f"sslbench.{kind}s")
 
 
 def _import_file(path: Path) -> ModuleType:

@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Hashable, Iterable, Iterator, Mapping
+from copy import deepcopy
+from functools import lru_cache
 from pathlib import Path
 from types import UnionType
 from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
@@ -219,9 +221,14 @@ _Loader.add_implicit_resolver(
 )
 
 
+@lru_cache(maxsize=64)  # A sweep reads the same recipes several times for each run.
+def _load(content: str | bytes) -> Any:
+    return yaml.load(content, _Loader)
+
+
 def _parse_yaml(content: str | bytes, origin: str) -> Any:
     try:
-        return yaml.load(content, _Loader)
+        return deepcopy(_load(content))
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         line = f", line {mark.line + 1}" if mark else ""

@@ -5,12 +5,14 @@ process can go on with them, and they open with any release of Optuna.
 """
 
 import copy
+import logging
 import shutil
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any, Literal
 
 import numpy as np
@@ -19,11 +21,12 @@ import torch
 from filelock import BaseFileLock, FileLock, Timeout
 from optuna.trial import FrozenTrial, TrialState, create_trial
 from pydantic import BaseModel, JsonValue
+from sklearn.metrics import average_precision_score
 from torch import Tensor
 
 from sslbench.algorithms.metrics import effective_rank
 from sslbench.algorithms.rows import as_tensor, sample_rows
-from sslbench.algorithms.ties import knn_hits
+from sslbench.algorithms.ties import cosine_distances, knn_hits
 from sslbench.data.dataset import UNLABELED, Dataset, Split
 from sslbench.data.splitting import held_out
 from sslbench.encoders.encoder import Encoder
@@ -38,11 +41,11 @@ from sslbench.training.callbacks import Callback, TrainingState
 from sslbench.training.resolve import Run
 from sslbench.training.run import train
 
-Criterion = Literal["knn", "rankme"]
-TITLES = {"knn": "k-NN", "rankme": "RankMe"}
+Criterion = Literal["knn", "retrieval", "rankme"]
+TITLES = {"knn": "k-NN", "retrieval": "mAP", "rankme": "RankMe"}
 
 _CHECKS = (50, 75, 100)  # Percent of the steps. Earlier, a high learning rate still looks poor.
-_RANDOM_TRIALS, _UNPRUNED_TRIALS = 6, 4
+_RANDOM_TRIALS, _UNPRUNED_TRIALS = 4, 4
 _MOST_DRAWS = 200
 _MOST_BANK, _MOST_QUERIES = 10_000, 5_000
 _NEIGHBOURS, _TEMPERATURE = 20, 0.07
@@ -87,10 +90,10 @@ class Validation:
         if (whole := dataset.splits.get("train")) is None:
             raise UsageError(f"{dataset.name} has no training images. Give other data.")
         labels = whole.labels if whole.labels is not None and whole.labels.ndim == 1 else None
-        if criterion == "knn" and labels is None:
+        if criterion not in (None, "rankme") and labels is None:
             raise UsageError(f"{dataset.name} has no label for each image. Give score: rankme.")
         criterion = criterion or ("rankme" if labels is None else "knn")
-        classes = labels if labels is not None and criterion == "knn" else np.zeros(len(whole), int)
+        classes = np.zeros(len(whole), int) if labels is None or criterion == "rankme" else labels
         is_held = held_out(classes, map(whole.images.name, range(len(whole))))
         if is_held.sum() < 2:
             raise UsageError(f"{dataset.name} has too few images to hold any out. Add some.")
@@ -111,6 +114,9 @@ class Validation:
             return effective_rank(as_tensor(queries, device))
         [bank] = extractor.extract([Request(self.bank)])
         known, wanted = (torch.tensor(own.labels).long() for own in (self.bank, self.queries))
+        if self.criterion == "retrieval":
+            rows = zip(wanted, cosine_distances(bank, queries, device), strict=True)
+            return 100 * fmean(average_precision_score(known == label, -far) for label, far in rows)
         k = min(_NEIGHBOURS, len(bank))
         hits = knn_hits(bank, known, queries, wanted, [k], [1], _TEMPERATURE, device)
         return 100 * float(hits.double().mean())
@@ -151,14 +157,17 @@ class Study:
             if not (claimed := self._claim(count)):
                 return False
         trial, lock = claimed
+        heading = f"{self.name}, trial {trial.number} of {count}"
+        logger.info(f"{heading}, with {trial}")
         try:
-            self._train(trial, device)
+            with _only_warnings():
+                self._train(trial, device)
         finally:
             lock.release()
         title, last = TITLES[self.validation.criterion], max(trial.scores, default=0)
         outcome = "diverged" if trial.state == "diverged" else f"{title} {trial.score:.1f}"
         outcome += f", pruned at {last}%" * (trial.state == "pruned")
-        logger.info(f"{self.name}, trial {trial.number} of {count}: {outcome} ({trial})")
+        logger.info(f"{heading}: {outcome}")
         return True
 
     def _claim(self, count: int) -> tuple[Trial, BaseFileLock] | None:
@@ -258,6 +267,20 @@ class Study:
 
     def _save(self, trial: Trial) -> None:
         write_text(self._run(trial.number).with_suffix(".json"), trial.model_dump_json(indent=1))
+
+
+@contextmanager
+def _only_warnings() -> Iterator[None]:
+    """The epochs of hundreds of trials would bury their scores."""
+
+    def is_warning(record: logging.LogRecord) -> bool:
+        return record.levelno >= logging.WARNING
+
+    logger.addFilter(is_warning)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_warning)
 
 
 class _Checks(Callback):

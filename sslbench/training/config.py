@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping
+from importlib.resources import files
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
 
@@ -14,6 +15,7 @@ from sslbench.data.settings import ReadSettings
 from sslbench.data.views.loader import LARGEST_SMALL_SIDE
 from sslbench.data.views.settings import LARGEST_OWN_SIZE, ViewSettings
 from sslbench.encoders.backbones import BackboneSettings
+from sslbench.runtime import plugins
 from sslbench.runtime.devices import Precision
 from sslbench.runtime.errors import UsageError, unknown_name
 from sslbench.runtime.settings import Settings, flatten, merge, read_yaml, validate
@@ -28,6 +30,7 @@ _LATER_SETTINGS = (
 )  # fmt: skip
 MethodConfigT = TypeVar("MethodConfigT", bound=Method.Config)
 _SHARED = Path(__file__).with_name("recipes.yaml")
+_TUNED = Path(str(files("sslbench.methods") / "tuned.yaml"))
 
 
 class RuntimeSettings(Settings):
@@ -147,6 +150,17 @@ def default_recipe(dataset: Dataset, device: torch.device, for_vit: bool = False
     return "cifar" if _are_small(next(iter(dataset.splits.values())).images) else "folder"
 
 
+def tuned_recipe(method: type[Method], name: str) -> str | None:
+    """The recipe's tuned successor, if the method has one. A released recipe never changes."""
+    successors = _tuned_recipes(method).items()
+    return next((own for own, values in successors if values["extends"] == name), None)
+
+
+def _tuned_recipes(method: type[Method]) -> dict[str, Any]:
+    """They go by the method's name: a subclass is another method, and was not tuned."""
+    return dict(read_yaml(_TUNED).get(plugins.canonical_name("method", method), {}))
+
+
 def _are_small(images: Images) -> bool:
     sample = range(0, len(images), max(len(images) // 16, 1))
     return all(min(images.load(index).size) <= LARGEST_SMALL_SIDE for index in sample)
@@ -170,7 +184,7 @@ def recipe_values(
     method: type[Method], name: str, images: int, at_once: int | None = None
 ) -> dict[str, Any]:
     """Nested settings of a recipe, for this many images, of which all processes see ``at_once``."""
-    names, files = recipe_names(method), _recipe_files(method)
+    names, sources = recipe_names(method), _recipe_files(method)
     if name not in names:
         raise unknown_name("recipe", name, names)
     layers: list[dict[str, Any]] = []
@@ -180,7 +194,7 @@ def recipe_values(
         if parent in lineage or parent not in names:
             raise UsageError(f"The recipe '{lineage[-1]}' cannot extend '{parent}'.")
         lineage.append(parent)
-        layers[:0] = own = [recipes.get(parent) or {} for recipes in files]
+        layers[:0] = own = [recipes.get(parent) or {} for recipes in sources]
         parent = merge(*own).get("extends", "")
     values = merge(*(_scaled(layer, images, at_once) for layer in layers))
     values.pop("extends", None)
@@ -192,7 +206,8 @@ def _recipe_files(method: type[Method]) -> list[dict[str, Any]]:
     kinds = reversed(method.__mro__[: method.__mro__.index(Method)])
     sources = (getattr(sys.modules.get(kind.__module__), "__file__", None) for kind in kinds)
     paths = dict.fromkeys(Path(file).with_suffix(".yaml") for file in sources if file)
-    return [found for path in (_SHARED, *paths) if path.is_file() for found in _read_recipes(path)]
+    found = [own for path in (_SHARED, *paths) if path.is_file() for own in _read_recipes(path)]
+    return [*found, _tuned_recipes(method)]
 
 
 def _read_recipes(path: Path) -> list[dict[str, Any]]:

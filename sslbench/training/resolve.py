@@ -27,7 +27,13 @@ from sslbench.runtime.log import logger
 from sslbench.runtime.settings import flatten, merge, validate
 from sslbench.training.adaptation import ADAPT, implied_settings, load_weights
 from sslbench.training.batches import Plan, images_that_fit
-from sslbench.training.config import Config, config_type, default_recipe, recipe_values
+from sslbench.training.config import (
+    Config,
+    config_type,
+    default_recipe,
+    recipe_values,
+    tuned_recipe,
+)
 from sslbench.training.method import Method
 from sslbench.training.run_folder import RunFolder
 from sslbench.training.training_set import TrainingSet
@@ -102,8 +108,14 @@ def resolve(
     objects: Objects | None = None,
     skip_corrupt: bool = False,
     open_data: Callable[..., Dataset] = read_dataset,
+    prefers_tuned: bool = False,
 ) -> Run:
-    """Lay the settings in ``asked`` over their recipe or, to resume, over the saved ones."""
+    """Lay the settings in ``asked`` over their recipe or, to resume, over the saved ones.
+
+    Args:
+        prefers_tuned: the default recipe is a tuned one, if there is any. This is not so for a
+            file's settings, which must give the same run in every release.
+    """
     objects = objects or Objects()
     folder = RunFolder(out or _default_folder(asked, objects))
     saved = folder.saved_state() if resume else None
@@ -123,6 +135,8 @@ def resolve(
     recipe = str(
         given.get("recipe") or _pick_recipe(method, given, objects.backbone, data.dataset, device)
     )
+    if prefers_tuned and not given.get("recipe"):
+        recipe = tuned_recipe(method, recipe) or recipe
     arch = flatten(given).get("backbone.arch")
     weights = None if saved else given.get("init") if objects.init is None else objects.init
     implied: dict[str, Any] = {}

@@ -20,7 +20,7 @@ from sslbench.runtime.log import logger
 from sslbench.runtime.settings import Overrides, merge, parse_overrides, read_yaml
 from sslbench.training.adaptation import ADAPT
 from sslbench.training.callbacks import Callback
-from sslbench.training.config import with_method_group
+from sslbench.training.config import tuned_recipe, with_method_group
 from sslbench.training.estimate import estimate
 from sslbench.training.method import Method
 from sslbench.training.pretraining import Pretraining
@@ -104,7 +104,16 @@ def train(
     ]
     asked = merge(*(with_method_group(dict(layer)) for layer in layers))
     folder = Path(out).expanduser() if out else None
-    run = resolve(asked, folder, resume, chosen, distributed.world_size(), objects, skip_corrupt)
+    processes = distributed.world_size()
+    run = resolve(
+        asked, folder, resume, chosen, processes, objects, skip_corrupt, prefers_tuned=not config
+    )
+    is_default = not (asked.get("recipe") or run.saved)
+    if is_default and (tuned := tuned_recipe(run.method, run.config.recipe)):
+        logger.info(
+            f"A config that names no recipe keeps {run.config.recipe}, as in earlier releases. "
+            f"For tuned settings, add 'recipe: {tuned}'."
+        )
     if not (resume or dry_run):
         run.folder.refuse_if_used()
     if not (run.saved or dry_run):
@@ -164,9 +173,10 @@ def _announce(run: Run, trainer: Trainer) -> None:
         f"{dtype_name(trainer.dtype)}."
     )
     logger.info(describe_input(config.views.mean, config.views.std, run.data.split.images.exif))
-    if config.recipe == "cpu":
+    if config.recipe in ("cpu", tuned_recipe(run.method, "cpu")):
         logger.info(
-            "The cpu recipe is a small stand-in: its scores say little about a ResNet-50's."
+            f"The {config.recipe} recipe is a small stand-in: its scores say little about a "
+            "ResNet-50's."
         )
     if config.init and not run.saved:
         logger.info(
