@@ -55,6 +55,7 @@ class CopyDetection(Benchmark):
         top: PositiveInt | None = 20
         """An original further down the ranking scores 0. None counts every rank."""
         size: int = Field(default=320, ge=32, le=4096)
+        """The side to which images are resized."""
         distractors: bool | Path = False
         """Images to add to the database: a folder, or true for ``distractor_features``."""
         whitening: bool | Path = False
@@ -62,6 +63,7 @@ class CopyDetection(Benchmark):
         images: int = Field(default=1000, ge=2, le=10**SCENE_DIGITS)
         """How many images are edited, on other data than Copydays."""
         seed: Seed = 0
+        """Decides those images and their edits."""
 
     config: Config
     default_datasets = ("copydays",)

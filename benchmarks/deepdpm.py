@@ -18,6 +18,7 @@ class DeepDPM(Benchmark):
         fits: int = Field(default=3, ge=1, le=100)
         """Scores are the mean of this many fits, seeded from ``seed`` upwards."""
         seed: int = Field(default=0, ge=0, lt=2**31)
+        """The seed of the first fit."""
 
     config: Config
     version = 2

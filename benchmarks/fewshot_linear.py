@@ -23,15 +23,19 @@ class FewShotLinear(LinearProbe):
         augment: bool = True
         """False trains on cached features of the centre view: far faster, and another protocol."""
         shots: Counts = (1, 2, 4, 8, 16)
+        """The numbers of training images of each class."""
         runs: PositiveInt = 5
-        """Subsets drawn for each number of shots."""
+        """The subsets that are drawn for each number, the same for every model."""
         full: bool = True
         """Also train once on every image."""
         batch_size: int = Field(default=256, ge=2)
+        """The images in a step, over all processes."""
         lr: PositiveFloat = 0.3
-        """That of CARP's code. Its paper says 0.03."""
+        """The learning rate, as in CARP's code. Its paper says 0.03."""
         weight_decay: NonNegativeFloat = 1e-6
+        """The weight decay."""
         schedule: Literal["steps", "cosine"] = "steps"
+        """With ``steps``, the rate falls tenfold after 12 and after 18 of 20 epochs."""
 
     config: Config
     default_datasets = ("inat2018",)

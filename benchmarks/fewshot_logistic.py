@@ -47,10 +47,13 @@ class FewShotLogistic(Benchmark):
 
     class Config(Benchmark.Config):
         shots: PositiveInt = 16
+        """The training images of each class."""
         runs: int = Field(default=5, ge=1, le=1000)
         """Draws of the training images. The score is their mean."""
         iterations: PositiveInt = 100
+        """The most iterations of a fit."""
         seed: Seed = 42
+        """Decides the draws."""
 
     config: Config
     default_datasets = ("cifar10",)

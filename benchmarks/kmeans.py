@@ -50,16 +50,21 @@ class KMeans(Benchmark):
 
     class Config(Benchmark.Config):
         clusters: int | None = Field(default=None, ge=1, le=100_000)
-        """None is the number of classes."""
+        """None is the number of classes. On GTSRB the default is 100."""
         restarts: PositiveInt = 10
+        """Each fit is the best of this many."""
         iterations: PositiveInt = 100
+        """The most iterations of each restart."""
         rows_per_cluster: PositiveInt = 256
         """A fit sees at most this many random rows for each cluster, as in faiss."""
         fits: PositiveInt = 5
         """The score is the mean over this many fits, and its interval includes their spread."""
         fit_split: str = "train"
+        """The split that is fitted. On ImageNet the default is ``train_10pct``."""
         seed: Seed = 0
+        """Decides the rows and the starts. It is recorded, but is no part of the protocol."""
         engine: Engine = "auto"
+        """As for ``knn``. Both engines start from the same rows."""
 
     config: Config
     default_datasets = ("cifar10", "cifar100", "gtsrb", "imagenet")

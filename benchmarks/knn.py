@@ -34,8 +34,12 @@ class KNN(Benchmark):
 
     class Config(Benchmark.Config):
         ks: Counts = (10, 20, 100, 200)
+        """The numbers of neighbours. Each gives a metric."""
         temperature: PositiveFloat = 0.07
+        """A neighbour's vote is the exponential of its cosine over this."""
         engine: Engine = "auto"
+        """Both are exact, and ``auto`` is torch, which stays on the device. faiss needs the extra
+        ``gpu`` or ``faiss-cpu``; never install both, since they overwrite each other."""
 
     config: Config
     default_datasets = (*_TRANSFER_SETS, "imagenet")

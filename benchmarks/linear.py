@@ -49,11 +49,16 @@ class Linear(LinearProbe):
         augment: bool = True
         """False trains on cached features of the centre view: far faster, and another protocol."""
         recipe: Literal["lars", "grid", "sgd"] = "lars"
+        """The published protocol that supplies the settings left at None."""
         epochs: PositiveInt = 100
         batch_size: int | None = Field(default=None, ge=2)
+        """The images in a step, over all processes. None is the recipe's."""
         optimizer: Annotated[tuple[Literal["lars", "sgd"], ...], *_AXIS] | None = None
+        """One optimiser or several. None is the recipe's."""
         lr: Annotated[tuple[PositiveFloat, ...], *_AXIS] | None = None
+        """One learning rate or several. None is the recipe's."""
         weight_decay: Annotated[tuple[NonNegativeFloat, ...], *_AXIS] | None = None
+        """One weight decay or several. None is the recipe's."""
         scale_lr: bool | None = None
         """Multiply the rates by batch_size / 256. All recipes but ``lars`` do."""
 

@@ -41,8 +41,10 @@ class Logistic(Benchmark):
             ]
             | None
         ) = None
-        """The values of C to choose from. None is DINOv2's 45, from 1e-6 to 1e5."""
+        """The values of C to choose from. None is DINOv2's 45, from 1e-6 to 1e5. With one value, no
+        image is held out."""
         iterations: PositiveInt = 1000
+        """The most iterations of L-BFGS for each C."""
         seed: Seed = 0
         """Decides which training images are held out."""
 

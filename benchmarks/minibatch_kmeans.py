@@ -19,9 +19,11 @@ class MiniBatchKMeans(Benchmark):
 
     class Config(Benchmark.Config):
         batch_size: PositiveInt = 500
+        """The rows in each of scikit-learn's batches."""
         fits: int = Field(default=20, ge=1, le=1000)
         """Starts, seeded from ``seed`` upwards. MIEB reports the first alone."""
         seed: int = Field(default=42, ge=0, lt=2**31)
+        """The seed of the first start, which is MIEB's."""
 
     config: Config
     default_datasets = ("cifar10",)

@@ -86,14 +86,17 @@ class Retrieval(Benchmark):
 
     class Config(Benchmark.Config):
         ks: Counts = (1, 5, 10)
+        """The depths at which precision is reported."""
         size: int = Field(default=512, ge=32, le=4096)
-        """The longest side of an image."""
+        """The longest side of an image of Oxford or Paris."""
         multiscale: bool = True
+        """Average the features of three scales of those images."""
         crop_queries: bool = False
         """Cut each query to its box, as the dataset's authors ask. The paper's code does not."""
         most_images: PositiveInt = 100_000
         """By class, a larger database is cut to a seeded sample."""
         most_queries: PositiveInt = 10_000
+        """By class, more queries than this are cut to a seeded sample."""
 
     config: Config
     default_datasets = ("roxford5k", "rparis6k")

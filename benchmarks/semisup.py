@@ -28,15 +28,23 @@ class SemiSupervised(LinearProbe):
 
     class Config(LinearProbe.Config):
         percents: Annotated[Counts, AfterValidator(_at_most_all)] = (1, 10)
+        """The whole percentages of the labels to train on."""
         subsets: Literal["simclr", "drawn"] | None = None
-        """By default SimCLR's lists on ImageNet, and elsewhere a draw from each class."""
+        """By default SimCLR's lists on ImageNet. Elsewhere that share of each class is drawn,
+        rounded and at least one image."""
         runs: PositiveInt = 1
+        """The subsets for each percentage. With several, the interval includes their spread."""
         recipe: Literal["carp", "swav"] = "carp"
+        """Gives the rates of the backbone and the head. ``carp`` has its draft's 0.002 and 0.5.
+        ``swav`` has 0.02 and 5 below 10%, and else 0.01 and 0.2."""
         backbone_lr: PositiveFloat | None = None
-        """None takes the recipe's; likewise ``head_lr``."""
+        """The backbone's learning rate. None is the recipe's."""
         head_lr: PositiveFloat | None = None
+        """The head's learning rate. None is the recipe's."""
         batch_size: int = Field(default=256, ge=2)
+        """The images in a step, over all processes."""
         weight_decay: NonNegativeFloat = 0.0
+        """The weight decay."""
 
     config: Config
     default_datasets = ("imagenet",)

@@ -92,12 +92,16 @@ class SVM(Benchmark):
 
     class Config(Benchmark.Config):
         cost: float = Field(default=0.5, gt=0, le=1000)
+        """The SVM's C."""
         shots: Counts = (1, 2, 4, 8, 16)
+        """The numbers of positive training images of each class."""
         runs: PositiveInt = 5
-        """Draws of the training images for each n."""
+        """The draws of the training images for each number."""
         difficult: Literal["negative", "ignore"] = "negative"
-        """What a test label of 0 is. The paper's code takes it as negative; VOC's ignores it."""
+        """How a difficult test image counts: as a negative in CARP's code, and not at all in
+        VOC's."""
         seed: Seed = 0
+        """Decides the draws. 0 gives the official ones."""
 
     config: Config
     default_datasets = ("voc07",)

@@ -19,13 +19,19 @@ __all__ = ["CARL"]
 class CARL(Method):
     class Config(Method.Config):
         prototypes: int = Field(default=3000, ge=2, le=2**22)
+        """The number of prototypes."""
         start_kl_weight: NonNegativeFloat = 2.0
+        """The first weight of the penalty that draws the mean assignment towards uniform."""
         final_kl_weight: NonNegativeFloat = 1.0
+        """The last weight of that penalty."""
         kl_decay: float = Field(default=0.5, gt=0, le=1)
         """The share of training over which the weight moves linearly to its final value."""
         stop_gradient: bool = False
+        """Pass no gradient through the view that serves as the target."""
         hidden_width: PositiveInt = 2048
+        """The width of the projector's hidden layers."""
         embedding_width: PositiveInt = 256
+        """The width of the projector's output."""
 
     config: Config
     caveat = "a re-implementation, not checked against its authors' code"

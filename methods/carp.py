@@ -31,12 +31,17 @@ _GPU_GROUP_ELEMENTS = 2**25
 class CARP(Method):
     class Config(Method.Config):
         prototypes: int = Field(default=65536, ge=2, le=2**22)
+        """The number of prototypes."""
         block_size: int = Field(default=512, ge=2)
+        """The prototypes in each block of the partition."""
         partition: Literal["redrawn", "fixed"] = "redrawn"
+        """Whether the partition is drawn anew for each batch."""
         teacher_momentum: float = Field(default=0.99, ge=0, le=1)
-        """At 0 there is no teacher: the student's own outputs are the targets."""
+        """The teacher's first momentum. At 0 the student's own outputs are the targets."""
         hidden_width: PositiveInt = 2048
+        """The width of the projector's hidden layers."""
         embedding_width: PositiveInt = 256
+        """The width of the projector's output."""
 
         @model_validator(mode="after")
         def _a_block_fits(self) -> Self:

@@ -33,9 +33,11 @@ _LOCAL_COLOUR = {"brightness": 0.8, "contrast": 0.8, "saturation": 0.8, "hue": 0
 class CoKe(Method):
     class Config(Method.Config):
         prototypes: int = Field(default=3000, ge=2, le=2**22)
+        """The number of clusters."""
         head_scales: tuple[PositiveFloat, ...] = Field(default=(1, 4 / 3, 5 / 3), min_length=1)
         """There is one clustering for each, with this many times ``prototypes``."""
         temperature: PositiveFloat = 0.05
+        """Divides the student's scores before the softmax."""
         min_size_ratio: NonNegativeFloat = 0.4
         """The least size of a cluster, as a share of the average."""
         dual_lr: NonNegativeFloat = 20.0
@@ -45,7 +47,9 @@ class CoKe(Method):
         global_weight: float = Field(default=0.5, ge=0, le=1)
         """The global views' share of the loss, if there are local ones."""
         hidden_width: PositiveInt = 2048
+        """The width of the projector's hidden layers."""
         embedding_width: PositiveInt = 128
+        """The width of the projector's output."""
 
     config: Config
     collapse_advice = "a larger method.min_size_ratio or method.label_weight"

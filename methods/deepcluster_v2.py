@@ -33,10 +33,15 @@ class MemoryMethod(Method):
 
     class Config(Method.Config):
         prototypes: int = Field(default=3000, ge=2, le=2**22)
+        """The number of clusters in each head."""
         heads: PositiveInt = 3
+        """The number of clusterings, each with a loss of its own."""
         temperature: PositiveFloat = 0.1
+        """Divides the student's scores before the softmax."""
         hidden_width: PositiveInt = 2048
+        """The width of the projector's hidden layers."""
         embedding_width: PositiveInt = 128
+        """The width of the projector's output."""
 
     config: Config
     prototypes: Tensor
@@ -99,6 +104,7 @@ class MemoryMethod(Method):
 class DeepClusterV2(MemoryMethod):
     class Config(MemoryMethod.Config):
         kmeans_iterations: PositiveInt = 10
+        """The iterations of each k-means."""
 
     config: Config
     collapse_advice = "a lower optimizer.lr, more method.prototypes, or a milder views.area"

@@ -33,20 +33,33 @@ _SINKHORN_ITERATIONS = 3
 class DINO(Method):
     class Config(Method.Config):
         prototypes: int = Field(default=60000, ge=2, le=2**22)
+        """The number of prototypes."""
         temperature: PositiveFloat = 0.1
+        """Divides the student's scores before the softmax."""
         start_teacher_temperature: PositiveFloat = 0.04
+        """The teacher's temperature in the first epoch."""
         teacher_temperature: PositiveFloat = 0.07
+        """The teacher's temperature after its warm-up. A lower one sharpens the targets."""
         temperature_warmup_epochs: NonNegativeInt = 50
+        """The length of that warm-up."""
         teacher_momentum: float = Field(default=0.996, ge=0, le=1)
+        """The share of its weights that the teacher keeps at the first step."""
         center_momentum: float = Field(default=0.9, ge=0, le=1)
+        """The momentum of the mean that is subtracted from the teacher's scores."""
         frozen_epochs: NonNegativeFloat = 1.0
+        """The prototypes stay as they started for this many epochs."""
         head_batch_norm: bool = True
+        """Put BatchNorm in the projector."""
         hidden_width: PositiveInt = 2048
+        """The width of the projector's hidden layers."""
         embedding_width: PositiveInt = 256
+        """The width of the projector's output."""
         learned_gain: bool = False
         """Let each prototype's length move from 1, as the released ViT-S did."""
         centering: Literal["mean", "sinkhorn"] = "mean"
+        """Centre the targets by a running mean, or by Sinkhorn-Knopp as DINOv2 does."""
         koleo_weight: NonNegativeFloat = 0.0
+        """The weight of DINOv2's KoLeo term, which spreads a batch's features apart."""
         later_settings = ("learned_gain", "centering", "koleo_weight")
 
     config: Config

@@ -26,13 +26,15 @@ class IBOT(DINO):
         prototypes: int = Field(default=8192, ge=2, le=2**22)
         head_batch_norm: bool = False
         patch_weight: NonNegativeFloat = 1.0
+        """The weight of the loss on masked patches."""
         patch_temperature: PositiveFloat | None = None
         """The teacher's final temperature on patches. None is ``teacher_temperature``."""
         mask_probability: float = Field(default=0.5, ge=0, le=1)
         """The share of global views that are masked."""
         least_masked: float = Field(default=0.1, ge=0, le=1)
+        """The smallest share of a masked view's patches that is hidden."""
         most_masked: float = Field(default=0.5, ge=0, le=1)
-        """The share of such a view's patches that are hidden is uniform between these two."""
+        """The largest share. Each view's is drawn uniformly between the two."""
 
     config: Config
     patch_center: Tensor

@@ -27,16 +27,25 @@ __all__ = ["MIRA"]
 class MIRA(Method):
     class Config(Method.Config):
         prototypes: int = Field(default=3000, ge=2, le=2**22)
+        """The number of prototypes."""
         temperature: PositiveFloat = 0.1
+        """Divides the student's scores before the softmax."""
         teacher_temperature: PositiveFloat = 0.225
+        """Divides the teacher's scores before the softmax."""
         start_beta: float = Field(default=0.75, ge=0, lt=1)
+        """The first weight of the mutual information in the targets."""
         final_beta: float = Field(default=2 / 3, ge=0, lt=1)
-        """The weight of the mutual information moves to this on a cosine."""
+        """That weight moves to this one on a cosine."""
         fixed_point_iterations: PositiveInt = 30
+        """The iterations that solve for a batch's targets."""
         teacher_momentum: float = Field(default=0.99, ge=0, le=1)
+        """The share of its weights that the teacher keeps at the first step."""
         frozen_epochs: NonNegativeFloat = 1.0
+        """The prototypes stay as they started for this many epochs."""
         hidden_width: PositiveInt = 2048
+        """The width of the projector's hidden layers."""
         embedding_width: PositiveInt = 256
+        """The width of the projector's output."""
 
     config: Config
     collapse_advice = "a method.final_beta nearer 1, or a lower method.teacher_temperature"

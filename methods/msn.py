@@ -28,21 +28,29 @@ __all__ = ["MSN"]
 class MSN(Method):
     class Config(Method.Config):
         prototypes: int = Field(default=1024, ge=2, le=2**22)
+        """The number of prototypes."""
         temperature: PositiveFloat = 0.1
+        """Divides the student's scores before the softmax."""
         sharpen: PositiveFloat = 0.25
         """The target's temperature is this times ``temperature``."""
         sinkhorn_iterations: NonNegativeInt = 3
+        """The iterations of Sinkhorn-Knopp for each batch."""
         memax_weight: NonNegativeFloat = 1.0
+        """The weight of the reward for the entropy of the mean assignment."""
         entropy_weight: NonNegativeFloat = 0.0
+        """The weight of the penalty on the entropy of each assignment."""
         dropped_patches: float = Field(default=0.15, ge=0, lt=1)
-        """The share that the student's global view loses."""
+        """The share of its patches that the student's global view loses."""
         teacher_momentum: float = Field(default=0.996, ge=0, le=1)
+        """The share of its weights that the teacher keeps at the first step."""
         clip_norm: PositiveFloat | None = 3.0
         """Limit the student's whole gradient to this norm. The prototypes' is left as it is."""
         schedule_span: float = Field(default=1.25, ge=1)
         """The schedules are laid out for a run so many times as long."""
         hidden_width: PositiveInt = 2048
+        """The width of the projector's hidden layers."""
         embedding_width: PositiveInt = 256
+        """The width of the projector's output."""
 
     config: Config
     needs_vit = True

@@ -45,18 +45,23 @@ class OBoW(Method):
         window: PositiveInt = 3
         """The side of the square of positions whose mean is a new word."""
         inverse_temperature: PositiveFloat = 15.0
+        """Sharpens the teacher's assignment of positions to words."""
         kappa: PositiveFloat = 8.0
+        """Multiplies the student's scores before the softmax."""
         distance_momentum: float = Field(default=0.99, ge=0, le=1)
+        """The momentum of the mean distance to the nearest word, which scales the targets."""
         teacher_momentum: float = Field(default=0.99, ge=0, le=1)
+        """The share of its weights that the teacher keeps at the first step."""
         crop_size: int | None = Field(default=None, ge=4)
-        """None is 160/224 of ``views.size``, the side of the teacher's view."""
+        """The side of the student's two crops. None is 160/224 of ``views.size``, the teacher's."""
         patches: int = Field(default=5, ge=0, le=_GRID**2)
+        """The number of patches that the student sees besides those crops."""
         patch_source_size: int | None = Field(default=None, ge=8)
-        """Of the crop that the patches are cut from. None is 256/224 of ``views.size``."""
+        """The side of the crop that they are cut from. None is 256/224 of ``views.size``."""
         patch_size: int | None = Field(default=None, ge=2)
-        """None is 96/256 of that crop's side."""
+        """The side of a patch. None is 96/256 of that crop's."""
         hidden_width: PositiveInt | None = None
-        """The generators'. None is twice the width of the features."""
+        """The hidden width of the weight generators. None is twice that of the features."""
 
     config: Config
     collapse_advice = "a higher method.inverse_temperature, or a method.teacher_momentum nearer 1"

@@ -38,21 +38,29 @@ _LEAST_SPREAD = 1e-6
 class PCLv2(Method):
     class Config(Method.Config):
         prototypes: int = Field(default=25000, ge=2, le=2**22)
+        """The number of clusters."""
         head_scales: tuple[PositiveFloat, ...] = Field(default=(1, 2, 4), min_length=1)
         """There is one clustering for each, with this many times ``prototypes``."""
         temperature: PositiveFloat = 0.2
+        """The temperature of the contrastive loss, and the mean of the clusters' own."""
         queue_length: int = Field(default=16384, ge=1, le=2**22)
+        """The number of earlier keys that serve as negatives."""
         negatives: PositiveInt = 16384
         """The most prototypes that are drawn besides the batch's own."""
         teacher_momentum: float = Field(default=0.999, ge=0, le=1)
+        """The momentum of the teacher, which MoCo calls the key encoder."""
         warmup_share: float = Field(default=0.1, ge=0, le=1)
         """The share of the epochs before the first clustering. At 1 the method is MoCo v2."""
         kmeans_iterations: PositiveInt = 20
+        """The iterations of each k-means."""
         kmeans_restarts: PositiveInt = 5
+        """Each clustering is the best of this many."""
         batch_norm_images: int = Field(default=32, ge=2)
         """The most images that pass through a network together, as on one of the paper's GPUs."""
         hidden_width: PositiveInt = 2048
+        """The width of the projector's hidden layers."""
         embedding_width: PositiveInt = 128
+        """The width of the projector's output."""
 
     config: Config
     queue: Tensor

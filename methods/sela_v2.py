@@ -19,9 +19,13 @@ __all__ = ["SeLaV2"]
 class SeLaV2(MemoryMethod):
     class Config(MemoryMethod.Config):
         epsilon: PositiveFloat = 0.05
+        """Sinkhorn-Knopp's entropy weight. A lower one gives sharper targets."""
         sinkhorn_tolerance: PositiveFloat = 0.1
+        """Sinkhorn-Knopp stops once its error is below this."""
         max_sinkhorn_iterations: PositiveInt = 100
+        """Otherwise it stops after this many iterations."""
         frozen_epochs: NonNegativeFloat = 1.0
+        """The prototypes stay as they started for this many epochs."""
 
     config: Config
     caveat = "a re-implementation, since its training code was never released"

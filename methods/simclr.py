@@ -14,8 +14,11 @@ __all__ = ["SimCLR"]
 class SimCLR(Method):
     class Config(Method.Config):
         temperature: PositiveFloat = 0.1
+        """Divides the cosines before the softmax."""
         hidden_width: PositiveInt = 2048
+        """The width of the projector's hidden layers."""
         embedding_width: PositiveInt = 128
+        """The width of the projector's output."""
 
     config: Config
     search_space = {

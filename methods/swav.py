@@ -28,16 +28,23 @@ __all__ = ["SwAV"]
 class SwAV(Method):
     class Config(Method.Config):
         prototypes: int = Field(default=3000, ge=2, le=2**22)
+        """The number of prototypes."""
         temperature: PositiveFloat = 0.1
+        """Divides the student's scores before the softmax."""
         epsilon: PositiveFloat = 0.05
+        """Sinkhorn-Knopp's entropy weight. A lower one gives sharper targets."""
         sinkhorn_iterations: PositiveInt = 3
+        """The iterations of Sinkhorn-Knopp for each batch."""
         frozen_epochs: NonNegativeFloat = 1.0
-        """For how long the prototypes stay as they started."""
+        """The prototypes stay as they started for this many epochs."""
         queue_length: int = Field(default=0, ge=0, le=2**22)
-        """Over all processes; rounded down to whole batches."""
+        """The earlier embeddings that join Sinkhorn-Knopp, over all processes, in whole batches."""
         queue_start_epoch: NonNegativeInt = 15
+        """The epoch from which the queue is filled."""
         hidden_width: PositiveInt = 2048
+        """The width of the projector's hidden layers."""
         embedding_width: PositiveInt = 128
+        """The width of the projector's output."""
 
     config: Config
     queue: Tensor

@@ -1,1 +1,1 @@
-"""Speed and memory beside baselines. docs/performance.md describes each row."""
+"""Speed and memory beside baselines. README.md describes each row."""

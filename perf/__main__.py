@@ -64,7 +64,7 @@ def main(
     out: Path | None,
     as_markdown: bool,
 ) -> None:
-    """Measure sslbench beside its baselines. docs/performance.md lists the rows."""
+    """Measure sslbench beside its baselines. perf/README.md lists the rows."""
     runner.set_environment(threads)
     options = runner.Options(small, threads, data, repeats)
     runner.run_rows(runner.choose(_rows(), names), options, out, as_markdown)

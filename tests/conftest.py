@@ -153,3 +153,9 @@ def pytest_runtest_setup(item):
             get_hf_file_metadata(hf_hub_url("timm/resnet18.a1_in1k", "config.json"), timeout=10)
         except Exception as error:
             pytest.skip(f"needs the Hugging Face hub ({type(error).__name__})")
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that no worker is left alone with one at the end."""
+    longest = ("test_detection", "test_learning", "test_processes", "test_emulated", "test_manual")
+    items.sort(key=lambda item: item.path.stem not in longest)

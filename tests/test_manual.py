@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 import shlex
 import subprocess
 import sys
@@ -23,7 +24,7 @@ from sslbench.training.config import config_type
 
 PROJECT = Path(__file__).parents[1]
 PAGES = [PROJECT / "README.md", PROJECT / "CONTRIBUTING.md", PROJECT / "results/README.md"]
-PAGES += sorted(PROJECT.glob("docs/*.md"))
+PAGES += [PROJECT / "perf/README.md", *sorted(PROJECT.glob("docs/**/*.md"))]
 
 
 def page(name):
@@ -114,6 +115,11 @@ def test_a_type_checker_accepts_the_python_example_and_sees_real_signatures(requ
         "sslbench.nn.mlp(128)",
     ]
     Path("example.py").write_text(example + "\n".join(mistakes))
+    # Of the libraries, only those in the example's signatures. All of them would take minutes.
+    followed = "sslbench.*,pydantic.*,torch,torch._tensor,torch.random,torch.nn.*,torch.utils.*"
+    Path("mypy.ini").write_text(
+        f"[mypy]\nfollow_imports=skip\n[mypy-{followed}]\nfollow_imports=silent\n"
+    )
     cache = request.config.rootpath / ".mypy_cache/example"
     command = [sys.executable, "-m", "mypy", "--strict", f"--cache-dir={cache}", "example.py"]
     report = subprocess.run(command, capture_output=True, text=True).stdout
@@ -133,14 +139,14 @@ def test_the_config_and_the_sweep(cli):
     assert cli("tune", "search.yaml", "--dry-run").stdout.count("0 of 16 trials done") == 3
 
 
-@pytest.mark.parametrize("name", plugins.registered("method"))
-def test_every_training_setting_is_described(name):
-    text = "".join(page(f"docs/{n}.md") for n in ("training", "methods", "own-images", "tuning"))
-    leaves = {
-        key.rpartition(".")[2]
-        for key in setting_keys(config_type(plugins.load("method", name, Method)))
-    }
-    assert {leaf for leaf in leaves if not re.search(rf"[`.]{leaf}`", text)} == set()
+def test_the_reference_is_what_the_code_generates():
+    pages = runpy.run_path(str(PROJECT / "docs/reference/generate.py"))["pages"]()
+    stored = {path.name: path.read_text("utf-8") for path in PROJECT.glob("docs/reference/*.md")}
+    assert stored == pages, "Run python docs/reference/generate.py"
+    for name in plugins.registered("method"):
+        keys = set(setting_keys(config_type(plugins.load("method", name, Method))))
+        rows = re.findall(r"^\| `([\w.]+)` \|", "".join(pages.values()), re.M)
+        assert {key.removeprefix("method.") for key in keys} - set(rows) == {"name"}
 
 
 @pytest.mark.parametrize(

@@ -49,31 +49,40 @@ class Detection(ImageBenchmark):
 
     class Config(ImageBenchmark.Config):
         steps: int = Field(default=24_000, ge=1, le=1_000_000)
-        """The rate falls tenfold after 3/4 and after 11/12 of them."""
+        """The steps of SGD. The rate falls tenfold after 3/4 and after 11/12 of them."""
         batch_size: int = Field(default=16, ge=1, le=1024)
+        """The images in a step, over all processes."""
         accumulation: PositiveInt = 1
         """Parts of a step, to save memory. BatchNorm then sees only one part at a time."""
         lr: PositiveFloat = 0.02
+        """The peak learning rate. The momentum is 0.9."""
         warmup_steps: NonNegativeInt = 100
+        """The steps over which the rate rises."""
         weight_decay: NonNegativeFloat = 1e-4
+        """The weight decay, which BatchNorm is spared."""
         sides: Counts = tuple(range(480, 801, 32))
         """The shorter side of a training image is one of these, and of a test image the last."""
         longest_side: PositiveInt = 1333
+        """The limit of an image's longer side."""
         anchors: Counts = (32, 64, 128, 256, 512)
+        """The sizes of the anchors, each of which comes in three shapes."""
         regions: int = Field(default=512, ge=4)
-        """Of each training image."""
+        """The regions that are sampled from each training image."""
         proposals: PositiveInt = 1000
-        """Of each test image."""
+        """The proposals that are kept of each test image."""
         statistics_steps: NonNegativeInt = 200
         """The batches from which BatchNorm's statistics are found anew, before the test."""
         rule: Rule = "11-point"
-        """VOC 2007's, or the area under the curve, as VOC 2012 has it."""
+        """The average precision of VOC 2007, or the area under the curve, as VOC 2012 has it."""
         runs: PositiveInt = 1
-        """MoCo reports the mean of 5."""
+        """The score is the mean of this many trainings. MoCo reports the mean of 5."""
         seed: Seed = 0
+        """The seed of the first run."""
         # These two change no score. Left out of dumps, they may change when a run resumes.
         workers: NonNegativeInt | None = Field(default=None, exclude=True)
+        """Processes that decode images: by default one for each spare core, and none on a CPU."""
         checkpoint_minutes: NonNegativeFloat = Field(default=10.0, exclude=True)
+        """How often the state is saved."""
 
     config: Config
     repeat_setting = "runs"

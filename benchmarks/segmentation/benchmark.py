@@ -85,22 +85,26 @@ class Segmentation(Benchmark):
 
     class Config(Benchmark.Config):
         ignore: Annotated[int, Field(ge=-1, le=255)] | None = None
-        """The value of unlabelled pixels, or -1 for none. By default the layout's, or else 255."""
+        """The value of unlabelled pixels: by default the layout's, or else 255. With -1 none is
+        ignored, as masks of 0 and 255 need."""
         size: int = Field(default=224, ge=16, le=2048)
         """Images and masks are squashed to this side."""
         patches: Annotated[int, Field(ge=100)] | None = 100_000
-        """The most training patches. CAPI takes them all, as None does."""
+        """The most training patches, drawn at random. CAPI takes them all, as None does."""
         costs: Annotated[tuple[PositiveFloat, ...], Field(min_length=1)] | None = None
         """The values of C to try. None is CAPI's 8, from 1e-6 to 1e5, until the score falls."""
         iterations: PositiveInt = 1000
+        """The most iterations of each fit."""
         ks: Counts = (1, 3, 10, 30)
+        """The numbers of neighbours that the k-NN chooses from."""
         distances: tuple[Distance, ...] = Field(default=("cosine", "euclidean"), min_length=1)
+        """The distances that it chooses from."""
         seed: Seed = 0
         """Decides which images are held out, and which patches are taken."""
         examples: NonNegativeInt = Field(default=4, le=32)
         """How many test images' true and predicted masks the result keeps."""
         photos: bool = False
-        """Keep a small copy of those images too."""
+        """Keep a small copy of those images too. Whoever gets the result file then sees them."""
 
     config: Config
     default_datasets = ("ade20k", "voc12")

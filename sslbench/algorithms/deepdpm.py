@@ -104,10 +104,12 @@ class DeepDPMSettings(Settings):
     blur: float = Field(default=0.02, ge=1e-4, le=1)
     """Structure finer than this share of the data's variance is ignored. Lower finds more."""
     dimensions: int = Field(default=32, ge=1, le=128)
-    """Wider features are reduced to this many principal components."""
+    """Wider features are reduced to this many principal components, at most 128."""
     max_rows: int = Field(default=20_000, ge=1)
-    """The fit uses a seeded sample of at most this many rows."""
+    """The fit uses a seeded sample of at most this many rows. A group with under 6 rows in it is
+    not split off."""
     max_clusters: int = Field(default=1024, ge=1, le=4096)
+    """The most Gaussians before any are joined, up to 4,096. Reaching it gives a warning."""
     valley: float = Field(default=0.1, ge=0, le=1)
     """Gaussians stay apart if the density between them dips by this share. 0 keeps all apart."""
     min_share: float = Field(default=0.05, ge=0, le=1)

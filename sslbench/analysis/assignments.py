@@ -33,11 +33,11 @@ _ADVICE = "Only a checkpoint trained here has prototypes; cluster with --k inste
 
 class KMeansSettings(Settings):
     restarts: int = Field(default=10, ge=1, le=1000)
-    """The fit with the smallest summed squared distance is kept."""
+    """Of this many fits, the one with the smallest summed squared distance is kept."""
     dimensions: int = Field(default=_DIMENSIONS, ge=1)
     """Wider features are reduced to this many principal components."""
     max_rows: int = Field(default=100_000, ge=MOST_CLUSTERS)
-    """The fit uses a seeded sample of at most this many rows."""
+    """The fit uses a seeded sample of at most this many rows. All rows are assigned."""
 
 
 @dataclass(frozen=True)

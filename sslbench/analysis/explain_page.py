@@ -33,9 +33,9 @@ _NAME_ROOM = (0.18, 0.03)  # Width and height, as shares of the map.
 
 class PageSettings(Settings):
     examples: int = Field(default=12, ge=1, le=200)
-    """How many each section shows. The CSV files hold them all."""
+    """How many examples each section shows, at most 200. The CSV files hold them all."""
     map_images: int = Field(default=2000, ge=0, le=20_000)
-    """The map is of a seeded sample of at most this many images. 0 leaves it out."""
+    """The map is of a seeded sample of at most this many images, up to 20,000. 0 leaves it out."""
 
 
 class Patches(NamedTuple):

@@ -81,9 +81,9 @@ def class_shares(items: Items, rows: NDArray[np.int64], most: int) -> list[tuple
 
 class GallerySettings(Settings):
     clusters: int = Field(default=100, ge=1, le=1000)
-    """How many of the largest clusters are shown."""
+    """How many of the largest clusters are shown, at most 1,000."""
     images: int = Field(default=8, ge=1, le=50)
-    """How many of the most typical images stand for each."""
+    """How many of the most typical images stand for each, at most 50."""
 
 
 @dataclass(frozen=True)

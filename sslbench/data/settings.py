@@ -23,15 +23,17 @@ class ReadSettings(Settings):
     range: tuple[float, float] | Literal["full", "image"] | None = None
     """The values shown as black and white."""
     layout: Literal["folders"] | None = None
-    """Go by the folders alone, and leave lists, tables and shards unread."""
+    """Go by the folders alone, and leave lists, tables, shards and annotations unread."""
     tables: tuple[str, ...] | None = None
     """The lists or tables of a folder to use, by their paths within it."""
     image: str | None = None
+    """The column of the images, where its name does not tell."""
     label: str | None = None
+    """The column of the labels, likewise. ``none`` reads no labels."""
     split: str | None = None
-    """Columns, where their names do not tell. ``none`` reads no labels, or no split."""
+    """The column of the splits, likewise. ``none`` reads no split."""
     encoding: str | None = None
-    """That of lists and tables which are not Unicode."""
+    """The encoding of lists and tables that are not Unicode."""
 
     is_first_reader: ClassVar[bool] = False
 

@@ -26,7 +26,8 @@ ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 class BackboneSettings(Settings):
     arch: str = "resnet50"
-    """A torchvision ResNet, ``resnet-narrow``, ``timm:NAME``, ``hf:TYPE``, or a module's class."""
+    """A torchvision ResNet, ResNeXt or wide ResNet, ``resnet-narrow``, ``timm:NAME``, or a module's
+    class. ``hf:TYPE`` is a transformers architecture, which ``--init hf:REPO`` sets."""
     small_stem: bool = False
     """Give a torchvision ResNet a 3x3 stride-1 stem and no max-pool, for images of 32 pixels."""
     zero_init_residual: bool = False

@@ -205,6 +205,7 @@ class EncoderSettings(Settings):
     mean: tuple[Probability, Probability, Probability] = IMAGENET_MEAN
     """Subtracted from RGB in [0, 1]."""
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = IMAGENET_STD
+    """Divides the result."""
     input_size: Annotated[int, Field(ge=1, le=4096)] | None = None
     """Run every benchmark at this side. None follows each protocol."""
     pooling: Literal["cls", "average", "cls+average"] | None = None
@@ -212,18 +213,21 @@ class EncoderSettings(Settings):
     layer: Annotated[tuple[_Layer, ...], Field(min_length=1)] | None = None
     """Blocks or stages, from 1 or back from -1, or submodules' names. Several are joined."""
     heads: PositiveInt | None = None
-    """A ViT's attention heads. For this and the next three, None follows the file."""
+    """A ViT's attention heads. None follows the file."""
     activation: Literal["gelu", "quick_gelu", "gelu_tanh", "relu", "silu"] | None = None
+    """A ViT's activation. None follows the file."""
     norm_eps: PositiveFloat | None = None
+    """The epsilon of a ViT's LayerNorm. None follows the file."""
     positions: Literal["antialiased", "bicubic", "dino"] | None = None
-    """How a ViT resizes its position embeddings."""
+    """How a ViT resizes its position embeddings. None follows the file."""
     padding: Literal["symmetric", "same"] = "symmetric"
     """``same`` is TensorFlow's, which pads strided layers more after than before."""
     stem_padding: _Padding | None = None
     """Padding of the first convolution. None is half its kernel."""
     stem_stride: _Side | None = None
-    """None: 2 for a 7x7 stem, and 1 for a 3x3 one."""
+    """The stride of the first convolution. None is 2 for a 7x7 stem, and 1 for a 3x3 one."""
     stem_relu: bool = True
+    """Whether a ReLU follows the stem."""
     max_pool: bool | tuple[_Side, _Side, _Padding] | None = None
     """The max-pool after the stem: kernel, stride and padding, with true for 3, 2, 1. None: true
     after a 7x7 stem, and false after a 3x3 one."""

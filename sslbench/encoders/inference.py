@@ -36,9 +36,11 @@ _AGREEMENT = 1e-4
 
 class ExtractionSettings(Settings):
     precision: Annotated[Literal["fp32", "tf32", "bf16", "fp16"], EITHER_SPELLING] = "fp32"
-    """Lower precision is faster on a GPU, changes scores slightly, and is recorded."""
+    """Lower precision is faster on a GPU, changes scores slightly, and is recorded. ``tf32`` needs
+    an NVIDIA GPU from Ampere on."""
     batch_size: PositiveInt | None = None
-    """Images in one forward pass. By default it follows from their size and the free memory."""
+    """Images in one forward pass. By default it follows from their size and the free memory, and
+    halves when memory runs out."""
 
 
 class Embedder:

@@ -190,8 +190,12 @@ class Row:
 
 
 def _tuned(tuning: dict[str, Any]) -> list[str]:
-    trials, epochs, data = (tuning.get(key, "?") for key in ("trials", "epochs", "data"))
-    notes = [f"Tuned in {trials} {epochs}-epoch trials, on held-out training images of {data}."]
+    trials, epochs = (
+        f"{tuning.get(key, '?')} {key[:-1] if tuning.get(key) == 1 else key}"
+        for key in ("trials", "epochs")
+    )
+    data = tuning.get("data", "?")
+    notes = [f"Tuned in {trials} of {epochs}, on held-out training images of {data}."]
     if isinstance(edges := tuning.get("at_edge"), list) and edges:
         notes.append(
             f"The best {listed(list(map(str, edges)))} lay at the edge of the tuned range."

@@ -23,19 +23,24 @@ FileT = TypeVar("FileT", bound=Settings)
 
 class Evaluation(Settings):
     suite: tuple[str, ...] = ("all",)
+    """The benchmarks or suites to run."""
     data: tuple[str, ...] | None = None
-    """By default, the data that each run was trained on."""
+    """The datasets to score on. By default, the one that each run was trained on."""
     weights: tuple[str, ...] = ()
     """Further models to evaluate beside the runs, such as ``pixels``."""
     set: dict[str, Any] = {}
+    """Settings of the benchmarks, as ``evaluate --set`` takes them."""
 
 
 class SweepFile(Settings):
     """Each case is run at each point of the grid, and of its own, laid over ``train``."""
 
     train: dict[str, Any] = {}
+    """The settings of every run, as in a config file."""
     cases: dict[str, dict[str, Any] | None] = {}
+    """Named groups of settings that belong together. Each may have a ``grid`` of its own."""
     grid: dict[str, Any] = {}
+    """Lists of values. Each case runs at every combination of them."""
     evaluate: Evaluation = Evaluation()
 
 

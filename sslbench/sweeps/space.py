@@ -17,6 +17,7 @@ from sslbench.runtime.errors import UsageError
 from sslbench.runtime.settings import Settings, flatten, unknown_setting, validate
 
 _EDGE = 0.1
+_STEP = 1 / 6
 _DIGITS = 3
 _NOT_TUNED = ("epochs", "seed", "data", "recipe", "method.name", "read", "runtime", "tuning")
 
@@ -88,6 +89,21 @@ class Axis:
 
     def nearest(self, value: Any) -> Any:
         return value if self.choices else self.drawn(value)
+
+    def neighbours(self, value: Any) -> list[Any]:
+        """A step up and a step down: the next of a list, or a sixth of a range."""
+        if self.choices:
+            place = self.choices.index(value)
+            return [self.choices[n] for n in (place + 1, place - 1) if 0 <= n < len(self.choices)]
+        own = self.distribution
+        assert isinstance(own, FloatDistribution | IntDistribution)
+        value = self.drawn(value)
+        if own.log:
+            moved = [value * (own.high / own.low) ** step for step in (_STEP, -_STEP)]
+        else:
+            moved = [value + (own.high - own.low) * step for step in (_STEP, -_STEP)]
+        whole = isinstance(own, IntDistribution)
+        return [self.value(self.drawn(round(one) if whole else one)) for one in moved]
 
     def edge(self, value: Any) -> str | None:
         """The end that it lies at, or within a tenth of the range of. Two choices have no ends."""

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
@@ -45,7 +46,7 @@ Criterion = Literal["knn", "retrieval", "rankme"]
 TITLES = {"knn": "k-NN", "retrieval": "mAP", "rankme": "RankMe"}
 
 _CHECKS = (50, 75, 100)  # Percent of the steps. Earlier, a high learning rate still looks poor.
-_RANDOM_TRIALS, _UNPRUNED_TRIALS = 4, 4
+_UNPRUNED_TRIALS = 4
 _MOST_DRAWS = 200
 _MOST_BANK, _MOST_QUERIES = 10_000, 5_000
 _NEIGHBOURS, _TEMPERATURE = 20, 0.07
@@ -190,14 +191,7 @@ class Study:
         if number == 1:
             return {key: axis.nearest(self.usual[key]) for key, axis in self.space.items()}
         refusal = "They have all been tried."
-        for attempt in range(_MOST_DRAWS):
-            seed = int(np.random.SeedSequence([self.seed, number, attempt]).generate_state(1)[0])
-            sampler: optuna.samplers.BaseSampler = optuna.samplers.RandomSampler(seed)
-            if attempt < _MOST_DRAWS // 10:
-                sampler = optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS, seed=seed)
-            distributions = {key: axis.distribution for key, axis in self.space.items()}
-            drawn = self._study(earlier, sampler).ask(distributions).params
-            settings = {key: axis.value(drawn[key]) for key, axis in self.space.items()}
+        for settings in chain(self._steps(number, earlier), self._samples(number, earlier)):
             try:
                 if all(trial.settings != settings for trial in earlier):
                     self.check(settings)
@@ -208,6 +202,25 @@ class Study:
             f"The space of {self.name} has no values for trial {number}. {refusal} Lower trials, "
             "or change the space."
         )
+
+    def _steps(self, number: int, earlier: Sequence[Trial]) -> Iterator[dict[str, Any]]:
+        """Each setting in turn gets two trials, a step from the best one so far.
+
+        A few draws from the whole space would nearly all be far worse than the recipe.
+        """
+        best = max(earlier, key=lambda trial: (trial.state == "complete", trial.score))
+        for key, axis in list(self.space.items())[(number - 2) // 2 :][:1]:
+            yield from (best.settings | {key: own} for own in axis.neighbours(best.settings[key]))
+
+    def _samples(self, number: int, earlier: Sequence[Trial]) -> Iterator[dict[str, Any]]:
+        distributions = {key: axis.distribution for key, axis in self.space.items()}
+        for attempt in range(_MOST_DRAWS):
+            seed = int(np.random.SeedSequence([self.seed, number, attempt]).generate_state(1)[0])
+            sampler: optuna.samplers.BaseSampler = optuna.samplers.RandomSampler(seed)
+            if attempt < _MOST_DRAWS // 10:
+                sampler = optuna.samplers.TPESampler(n_startup_trials=1, seed=seed)
+            drawn = self._study(earlier, sampler).ask(distributions).params
+            yield {key: axis.value(drawn[key]) for key, axis in self.space.items()}
 
     def _study(
         self, trials: Sequence[Trial], sampler: optuna.samplers.BaseSampler | None = None

@@ -43,16 +43,19 @@ _SEEDS = [0, 1, 2]
 
 class TuneFile(Settings):
     methods: tuple[str, ...] = Field(min_length=1)
+    """Their names, or ``FILE.py:Class``."""
     train: dict[str, Any] = {}
-    """The settings of every trial. None of these is tuned."""
+    """The settings of every trial, with the ``data``. Only ``space`` can have one of them tuned."""
     trials: int = Field(default=16, ge=1, le=1000)
+    """The number of trials for each method, at most 1,000."""
     score: Criterion | None = None
-    """By default k-NN, or RankMe for data without labels."""
+    """What is maximised. By default ``knn``, or ``rankme`` for data without labels."""
     prune: bool = True
+    """Stop the trials that fall behind."""
     seed: int = Field(default=0, ge=0, lt=2**32)
-    """Of the search. The trainings have their own."""
+    """The seed of the search. The trainings have their own."""
     space: dict[str, dict[str, Any] | None] = {}
-    """By method, what to change in its own space."""
+    """By method, ranges to add or to replace. A range of None leaves that setting untuned."""
 
 
 def tune(

@@ -37,17 +37,24 @@ class RuntimeSettings(Settings):
     """How a run is carried out and watched. These may change when it resumes."""
 
     workers: int | None = Field(default=None, ge=0, le=256)
+    """Decoding processes. By default one for each spare core, up to 16, and none for images that
+    are held in memory."""
     decode: Literal["workers", "device"] = "workers"
     """``device`` decodes JPEG files with nvJPEG, and crops them on the GPU."""
     compile: bool = False
+    """Run the backbones through ``torch.compile``."""
     activation_checkpointing: bool = False
     """Recompute a ViT's activations in the backward pass, so that more images fit at once."""
     checkpoint_minutes: PositiveFloat = 15.0
+    """Save this often, besides at the end of each epoch."""
     keep_every: PositiveInt | None = None
     """Keep the checkpoint of every Nth epoch, and of the last, in ``checkpoints/``."""
     tensorboard: bool = False
+    """Also log each epoch to TensorBoard."""
     wandb: bool = False
+    """Also log each epoch to Weights & Biases."""
     mlflow: bool = False
+    """Also log each epoch to MLflow."""
     probe_images: NonNegativeInt = 10000
     """How many training images each epoch's k-NN, rank and prototype figures use; 0 for none."""
 
@@ -75,25 +82,34 @@ class Tuning(Settings):
 class TrainConfig(Settings, Generic[MethodConfigT]):
     method: MethodConfigT
     data: str
+    """A dataset's name or a path."""
     recipe: str
+    """The recipe that supplies every setting which is not given."""
     init: str | None = None
+    """The weights that the backbone starts from."""
     seed: int = Field(default=0, ge=0, lt=2**63)
+    """Decides the first weights, the order of the images and their views."""
     epochs: PositiveInt
+    """The length of the run and of its schedules."""
     batch_size: int = Field(ge=2)
     """Images per optimiser step, over all processes and accumulated batches."""
     accumulation: PositiveInt | None = None
-    """Batches per optimiser step. None is the fewest that suit a device's memory."""
+    """Batches per optimiser step. None is the fewest that fit in the GPU's free memory or, without
+    a GPU, in the pixels of 16 ImageNet images."""
     batch_norm_group: PositiveInt | None = None
     """How many processes share BatchNorm's statistics. None is all of them."""
     frozen_batch_norm: bool | None = None
     """If true, the backbone's BatchNorm keeps the statistics that it starts with."""
     precision: Precision = "auto"
+    """``auto`` is ``bf16`` on a GPU that has it, ``fp16`` with loss scaling on an older one, and
+    else ``fp32``. ``fp64`` is for checks against other code."""
     read: ReadSettings = ReadSettings()
     backbone: BackboneSettings = BackboneSettings()
     views: ViewSettings = ViewSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
     runtime: RuntimeSettings = RuntimeSettings()
     tuning: Tuning | None = None
+    """The record that ``tune`` leaves in a recipe. It changes no weight."""
 
     @property
     def input_size(self) -> int | None:
@@ -184,6 +200,13 @@ def recipe_values(
     method: type[Method], name: str, images: int, at_once: int | None = None
 ) -> dict[str, Any]:
     """Nested settings of a recipe, for this many images, of which all processes see ``at_once``."""
+    values = merge(*(_scaled(layer, images, at_once) for layer in recipe_layers(method, name)))
+    values.pop("extends", None)
+    return values
+
+
+def recipe_layers(method: type[Method], name: str) -> list[dict[str, Any]]:
+    """What the files say of a recipe and of those that it extends, the lowest layer first."""
     names, sources = recipe_names(method), _recipe_files(method)
     if name not in names:
         raise unknown_name("recipe", name, names)
@@ -196,9 +219,7 @@ def recipe_values(
         lineage.append(parent)
         layers[:0] = own = [recipes.get(parent) or {} for recipes in sources]
         parent = merge(*own).get("extends", "")
-    values = merge(*(_scaled(layer, images, at_once) for layer in layers))
-    values.pop("extends", None)
-    return values
+    return layers
 
 
 def _recipe_files(method: type[Method]) -> list[dict[str, Any]]:

@@ -16,18 +16,25 @@ LARSVariant = Literal["lars", "larc", "lars_clipped"]
 
 class OptimizerSettings(Settings):
     name: LARSVariant | Literal["sgd", "adamw"] = "lars"
+    """``lars`` is CARP's variant of LARS, ``larc`` SwAV's, and ``lars_clipped`` solo-learn's."""
     lr: PositiveFloat = 0.45
+    """The peak learning rate, which follows a linear warm-up and then falls on a cosine."""
     scale_lr: bool = True
     """Multiply ``lr``, but not the start or final rate, by batch_size / 256."""
     start_lr: NonNegativeFloat = 0.0
+    """The rate at the start of the warm-up."""
     final_lr: NonNegativeFloat = 0.0048
+    """The rate at the end of the run."""
     warmup_epochs: NonNegativeFloat = 0.0
+    """The length of the warm-up. If a recipe's would outlast the run, it is a tenth of it."""
     weight_decay: NonNegativeFloat = 1e-6
+    """The weight decay."""
     final_weight_decay: NonNegativeFloat | None = None
     """Move the decay to this on a cosine, as DINO does with AdamW. None keeps it constant."""
     decay_biases: bool | None = None
-    """If true, SGD and AdamW decay biases and norms too."""
+    """If true, SGD and AdamW decay biases and norms too, as PCL and OBoW do."""
     momentum: float = Field(default=0.9, ge=0, lt=1)
+    """The momentum of SGD and of the LARS variants."""
     trust: PositiveFloat = 0.001
     """The trust coefficient of the LARS variants."""
     clip_norm: PositiveFloat | None = None

@@ -1,8 +1,6 @@
 """The paper's tables. Readers have their own tests, so small datasets stand in for their output."""
 
-import re
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -146,12 +144,3 @@ def test_imagenet_without_its_list_says_what_to_fetch(present):
     present["imagenet"] = replace(whole, splits={k: whole.splits[k] for k in ("train", "test")})
     with pytest.raises(UsageError, match=r"10percent\.txt.*--download"):
         evaluate("pixels", suite="kmeans", data="imagenet")
-
-
-def test_the_manual_lists_every_setting():
-    page = (Path(__file__).parents[2] / "docs/protocols.md").read_text("utf-8")
-    for entry in resolve_suite("all", {}):
-        section = page.partition(f"\n## {entry.name}\n")[2].partition("\n## ")[0]
-        table = section.partition("| Setting |")[2]
-        listed = re.findall(r"`(\w+)`", "".join(re.findall(r"^\|(.*?)\|", table, re.M)))
-        assert sorted(listed) == sorted(entry.kind.Config.model_fields)

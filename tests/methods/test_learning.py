@@ -5,27 +5,17 @@ import pytest
 import sslbench
 from sslbench.result_files import read_result
 
-SEED = 2718
+# Three fifths of the recipes' length, which is quicker, and harder to pass.
+RUN = {"data": "digits", "seed": 2718, "epochs": 15, "set": {"runtime.probe_images": 0}}
 
 
 def test_on_digits_it_beats_an_untrained_network_by_15_points_of_nmi(method):
-    checkpoint = sslbench.train(
-        method, data="digits", seed=SEED, set={"runtime.probe_images": 0}, device="cpu"
-    )
-    assert gain(checkpoint) > 15
+    assert gain(sslbench.train(method, **RUN, device="cpu")) > 15
 
 
 @pytest.mark.parametrize("method", ["carp", "dino"])
 def test_so_does_a_vit(method):
-    checkpoint = sslbench.train(
-        method,
-        data="digits",
-        recipe="tiny-vit",
-        seed=SEED,
-        set={"runtime.probe_images": 0},
-        device="cpu",
-    )
-    assert gain(checkpoint) > 15
+    assert gain(sslbench.train(method, recipe="tiny-vit", **RUN, device="cpu")) > 15
 
 
 def gain(checkpoint):

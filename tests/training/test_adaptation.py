@@ -44,12 +44,16 @@ def adapt(train):
 
 @pytest.mark.parametrize(
     ("method", "arch", "recipe"),
-    [("swav", "timm:test_vit", "tiny-vit"), ("msn", None, "tiny-vit"), ("swav", None, "tiny")],
+    [
+        ("swav", "timm:test_vit", "tiny-vit"),
+        ("msn", None, "tiny-vit-v2"),
+        ("swav", None, "tiny-v2"),
+    ],
 )
 def test_a_vit_picks_a_vits_recipe(method, arch, recipe):
     sslbench.train(method, data="digits", backbone=arch, max_steps=1, out="run", device="cpu")
     assert config()["recipe"] == recipe
-    assert (config()["optimizer"]["name"] == "adamw") == (recipe == "tiny-vit")
+    assert (config()["optimizer"]["name"] == "adamw") == ("vit" in recipe)
 
 
 def test_a_resnets_recipe_warns_of_a_vit_and_a_vits_method_refuses_a_resnet(train, capsys):

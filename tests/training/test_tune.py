@@ -5,12 +5,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.datasets import load_digits
+from sklearn.preprocessing import normalize
 
 import sslbench
+from sslbench.encoders.extraction import Extractor, Request
 from sslbench.runtime import plugins
 from sslbench.runtime.errors import Interrupted, RunError, UsageError
 from sslbench.scoring import open_dataset
@@ -50,7 +53,9 @@ def scripted(monkeypatch, *scores):
 
 def test_a_recipe_goes_to_train_and_sweep_and_results_record_it(cli, recorded):
     Path("search.yaml").write_text(yaml.dump(FILE))
-    assert cli("tune", "search.yaml").stdout == "recipes/search\n"
+    done = cli("tune", "search.yaml")
+    assert done.stdout == "recipes/search\n"
+    assert "Epoch" not in done.stderr
     rows = trials(Path("recipes/search"))
     assert [row["method"] for row in rows] == ["carp"] * 3 + ["simclr"] * 3
     assert rows[3]["settings"] == {"optimizer.lr": 1.0, "method.temperature": 0.5}
@@ -61,7 +66,7 @@ def test_a_recipe_goes_to_train_and_sweep_and_results_record_it(cli, recorded):
     [file] = sslbench.evaluate("run", data="few.npz", suite="knn")
     tuning = json.loads(file.read_text())["model"]["tuning"]
     assert (tuning["trials"], tuning["score"], tuning["settings"]) == (3, "knn", list(best))
-    assert "Tuned in 3 1-epoch trials" in cli("compare", file).stdout
+    assert "Tuned in 3 trials of 1 epoch," in cli("compare", file).stdout
     assert cli("sweep", "recipes/search/sweep.yaml", "--dry-run").stdout.count("to do") == 6
     own = read_sweep(Path(), {"grid": {"config": ["recipes/search/carp.yaml"], "seed": [1]}})
     assert expand(own, {})["carp-seed1"]["optimizer"]["lr"] == best["optimizer.lr"]
@@ -114,6 +119,27 @@ def test_a_trial_below_the_median_is_pruned_and_never_wins(monkeypatch):
     rows = trials(sslbench.tune(FILE | {"methods": "simclr", "trials": 6}))
     assert [row["state"] for row in rows] == 4 * ["complete"] + ["pruned", "complete"]
     assert [list(row["scores"]) for row in rows[4:]] == [["50"], ["50", "75", "100"]]
+
+
+def test_each_setting_steps_up_and_then_goes_on_or_turns_back(monkeypatch):
+    scripted(monkeypatch, 50, 60, 55, 40, 70, 10)
+    rows = trials(sslbench.tune(FILE | {"methods": "simclr", "trials": 6, "prune": False}))
+    tried = [tuple(row["settings"].values()) for row in rows]
+    # A sixth of the temperature's range of 16 to 1 is a factor of 1.587.
+    assert tried[:5] == [(1, 0.5), (2, 0.5), (4, 0.5), (2, 0.794), (2, 0.315)]
+    assert tried[5] not in tried[:5]
+
+
+def test_the_retrieval_score_is_the_mean_average_precision():
+    validation = Validation.of(open_dataset("few.npz"), "retrieval")
+    encoder = sslbench.load_encoder("random:resnet-narrow", set={"encoder.input_size": 16})
+    parts = validation.bank, validation.queries
+    extracted = Extractor(encoder, torch.device("cpu")).extract(list(map(Request, parts)))
+    bank, queries = (normalize(np.array(rows, float)) for rows in extracted)
+    hits = parts[0].labels[np.argsort(-queries @ bank.T)] == parts[1].labels[:, None]
+    precisions = hits.cumsum(1) / np.arange(1, len(bank) + 1)
+    expected = 100 * ((precisions * hits).sum(1) / hits.sum(1)).mean()
+    assert validation.score(encoder, torch.device("cpu")) == pytest.approx(expected, abs=0.05)
 
 
 def test_a_winner_at_the_edge_is_pointed_out(monkeypatch, capsys):
@@ -187,3 +213,5 @@ def test_a_range_of_multiples_has_the_recipe_inside_and_two_edges(usual, times):
     low, high = (axis.value(end) for end in (axis.distribution.low, axis.distribution.high))
     assert high == pytest.approx(usual * times, rel=0.01)
     assert [axis.edge(value) for value in (low, usual, high)] == ["lower", None, "upper"]
+    above, below = axis.neighbours(usual)
+    assert low <= below < usual < above <= high

@@ -52,26 +52,43 @@ class ViewSettings(Settings):
     """Two global views and any number of local ones. The defaults are CARP's."""
 
     size: Side = 224
+    """The side of the two global crops, in pixels."""
     area: tuple[Area, Area] = (0.2, 1.0)
+    """The least and the most of an image that a global crop covers."""
     local_views: int = Field(default=6, ge=0, le=64)
+    """The number of local crops."""
     local_size: Side = 96
+    """The side of a local crop."""
     local_area: tuple[Area, Area] = (0.05, 0.2)
+    """The least and the most of an image that a local crop covers."""
     interpolation: Interpolation = "bicubic"
+    """How crops are resized."""
     flip: Probability = 0.5
+    """The probability of a horizontal flip."""
     rotation: float = Field(default=0, ge=0, le=180)
     """Turn each crop by up to this many degrees either way. No paper's recipe does."""
     jitter: Probability = 0.8
+    """The probability of the colour changes."""
     brightness: NonNegativeFloat = 0.4
+    """The strength of the change in brightness, as in torchvision's ``ColorJitter``."""
     contrast: NonNegativeFloat = 0.4
+    """The same for contrast."""
     saturation: NonNegativeFloat = 0.2
+    """The same for saturation."""
     hue: float = Field(default=0.1, ge=0, le=0.5)
+    """The same for hue."""
     grayscale: Probability = 0.2
+    """The probability that a view loses its colour."""
     blur: tuple[Probability, Probability, Probability] = (1.0, 0.1, 0.5)
-    """For view 0, view 1 and the local views; likewise ``solarize``."""
+    """The probability of a blur for the first global view, the second, and the local views."""
     blur_radius: tuple[PositiveFloat, PositiveFloat] = (0.1, 2.0)
+    """The least and the most radius of the blur, in pixels."""
     solarize: tuple[Probability, Probability, Probability] = (0.0, 0.2, 0.0)
+    """The probability of solarisation, for the same three kinds of view."""
     mean: tuple[float, float, float] = IMAGENET_MEAN
+    """Subtracted from RGB in [0, 1]."""
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = IMAGENET_STD
+    """Divides the result."""
 
     @model_validator(mode="after")
     def _ranges_rise(self) -> Self:

@@ -20,14 +20,17 @@ Rows = NDArray[np.int64]
 
 class ProbeSettings(Benchmark.Config):
     epochs: PositiveInt = 20
+    """The length of the training. Steps of the rate keep their relative places."""
     momentum: float = Field(default=0.9, ge=0, lt=1)
+    """The optimiser's momentum."""
     min_area: Area = 0.08
     """The smallest share of an image that a random crop covers."""
     flip: Probability = 0.5
+    """The probability of a horizontal flip."""
     seed: Seed = 0
     """Decides the subsets, the head's first weights, the order of the images and their crops."""
     precision: Annotated[Literal["fp32", "bf16"], EITHER_SPELLING] = "fp32"
-    """Of the backbone. Heads and losses are always in float32."""
+    """The backbone's precision. Heads and losses are float32, and ``extraction`` does not apply."""
     # These two change no score. Left out of dumps, they may change when a run resumes.
     workers: NonNegativeInt | None = Field(default=None, exclude=True)
     """Processes that decode training images. By default, one for each spare core."""

@@ -1,0 +1,22 @@
+data: digits
+method:
+  name: ibot
+  prototypes: 512
+  teacher_temperature: 0.02
+  teacher_momentum: 0.7
+recipe: tiny-vit
+optimizer:
+  lr: 0.002
+tuning:
+  trials: 10
+  pruned: 4
+  diverged: 0
+  epochs: 30
+  data: digits
+  score: retrieval
+  settings:
+  - optimizer.lr
+  - method.prototypes
+  - method.teacher_temperature
+  - method.teacher_momentum
+  at_edge: []

@@ -1,0 +1,22 @@
+data: digits
+method:
+  name: mira
+  prototypes: 128
+  teacher_temperature: 0.142
+  teacher_momentum: 0.9
+recipe: tiny
+optimizer:
+  lr: 1.0
+tuning:
+  trials: 10
+  pruned: 3
+  diverged: 0
+  epochs: 30
+  data: digits
+  score: retrieval
+  settings:
+  - optimizer.lr
+  - method.prototypes
+  - method.teacher_temperature
+  - method.teacher_momentum
+  at_edge: []

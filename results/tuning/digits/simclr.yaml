@@ -1,0 +1,18 @@
+data: digits
+method:
+  name: simclr
+  temperature: 0.794
+recipe: tiny
+optimizer:
+  lr: 2.0
+tuning:
+  trials: 10
+  pruned: 6
+  diverged: 0
+  epochs: 30
+  data: digits
+  score: retrieval
+  settings:
+  - optimizer.lr
+  - method.temperature
+  at_edge: []

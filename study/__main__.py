@@ -1,0 +1,38 @@
+"""Entry point of ``python -m study``."""
+
+from pathlib import Path
+
+import click
+
+from sslbench import RunError, UsageError
+from sslbench.runtime.log import log_to_stderr
+from study import experiments, report
+
+STAGES = ("tune", "carp", "digits", "cifar10", "report")
+
+
+@click.command()
+@click.argument("stages", nargs=-1, type=click.Choice(STAGES))
+@click.option("--out", type=Path, default="results", help="What this folder holds is not redone.")
+@click.option("--runs", type=Path, default="runs/study", help="The folder for checkpoints.")
+@click.option("--seeds", type=click.IntRange(1), default=3, help="Default: 3.")
+@click.option("--jobs", type=click.IntRange(1), default=2, help="Runs side by side. Default: 2.")
+def main(stages: tuple[str, ...], out: Path, runs: Path, seeds: int, jobs: int) -> None:
+    """Do what is left of these stages of the study, by default all. results/README.md has more."""
+    log_to_stderr()
+    study = experiments.Study(out, runs, range(1, seeds + 1), jobs)
+    try:
+        if not stages or "cifar10" in stages:
+            experiments.transfer_data()  # Now, and not after hours of tuning.
+        for stage in stages or STAGES:
+            if stage == "report":
+                click.echo("\n".join(report.tables(out).values()))
+                report.draw(out)
+            else:
+                getattr(study, stage)()
+    except (UsageError, RunError) as error:
+        raise click.ClickException(str(error)) from error
+
+
+if __name__ == "__main__":
+    main()

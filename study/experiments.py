@@ -1,0 +1,157 @@
+"""What the study trains and scores. Each stage leaves out what its folder already holds."""
+
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+import sslbench
+from sslbench.runtime.distributed import cores_per_process
+from sslbench.runtime.files import write_text
+from sslbench.runtime.log import logger
+from sslbench.runtime.settings import read_yaml
+from sslbench.scoring import Dataset, open_dataset
+
+SEARCHES = Path(__file__).parent
+EPOCHS = 14
+FASHION_IMAGES = {"train": 10_000, "test": 5_000}
+CARP_CHANGES = [
+    ("optimizer.lr", 2), ("method.block_size", 8), ("method.block_size", 128),
+    ("method.prototypes", 64), ("method.prototypes", 1024), ("method.teacher_momentum", 0),
+    ("method.teacher_momentum", 0.97), ("epochs", 75),
+]  # fmt: skip
+"""Each is made alone, to the recipe ``tiny``."""
+
+
+@dataclass(frozen=True)
+class Study:
+    """
+    Attributes:
+        seeds: those of the runs. The trials had 0.
+    """
+
+    out: Path
+    runs: Path
+    seeds: Sequence[int]
+    jobs: int
+
+    def tune(self) -> None:
+        for data in ("digits", "cifar10"):
+            if not (self.out / "tuning" / data / "trials.json").exists():
+                file, out = SEARCHES / f"{data}-search.yaml", self.out / "tuning" / data
+                sslbench.tune(file, out=out, runs=self.runs / file.stem, jobs=self.jobs)
+
+    def carp(self) -> None:
+        """Which of its settings holds CARP back on the digits, beside SwAV."""
+        cases = [("carp", f"{key}={value}", {key: value}) for key, value in CARP_CHANGES]
+        self._on_digits([*self._before_and_after("carp", "swav"), *cases])
+
+    def digits(self) -> None:
+        """Whether the tuned recipes are better on new seeds."""
+        self._on_digits(list(self._before_and_after(*self._methods("digits"))))
+
+    def cifar10(self) -> None:
+        recipes = {
+            f"{method}-seed{seed}": self._recipe("cifar10", method) | {"seed": seed}
+            for seed in self.seeds
+            for method in self._methods("cifar10")
+        }
+        tasks = {
+            name: partial(self._on_cifar10, name, recipes.get(name))
+            for name in [*recipes, "pixels", "random"]
+            if not (self.out / "transfer" / f"{name}.json").exists()
+        }
+        list(self._side_by_side(tasks))
+
+    def _on_cifar10(self, name: str, recipe: dict[str, Any] | None) -> None:
+        weights: str | Path = name
+        settings = {}
+        if recipe:
+            weights = sslbench.train(
+                config=recipe, epochs=EPOCHS, out=self.runs / name, resume=True
+            )
+        elif name == "random":
+            weights, settings = "random:resnet-narrow", {"encoder.input_size": 32}
+        score = partial(sslbench.evaluate, weights, name=name, set=settings)
+        score(data="./cifar10", suite="all", out=self.out / "tuned")
+        # This file marks the run as finished, so it is moved into place only when it is whole.
+        [file] = score(data=transfer_data(), suite="knn", out=self.runs / "transfer")
+        (self.out / "transfer").mkdir(exist_ok=True)
+        shutil.move(file, self.out / "transfer")
+
+    def _before_and_after(self, *methods: str) -> Iterator[tuple[str, str, dict[str, Any]]]:
+        for method in methods:
+            recipe = self._recipe("digits", method)
+            yield method, "untuned", {"recipe": recipe["recipe"]}
+            yield method, "tuned", recipe
+
+    def _on_digits(self, cases: list[tuple[str, str, dict[str, Any]]]) -> None:
+        file = self.out / "digits.csv"
+        rows = pd.read_csv(file).to_dict("records") if file.exists() else []
+        done = {(row["method"], row["case"], row["seed"]) for row in rows}
+        tasks = {
+            f"{method}, {case}, seed {seed}": partial(self._digits_rows, method, case, own, seed)
+            for seed in self.seeds
+            for method, case, own in cases
+            if (method, case, seed) not in done
+        }
+        for more in self._side_by_side(tasks):
+            rows += more
+            write_text(file, pd.DataFrame(rows).round(2).to_csv(index=False))
+
+    def _digits_rows(
+        self, method: str, case: str, settings: dict[str, Any], seed: int
+    ) -> list[dict[str, Any]]:
+        """The scores of the branch that is usually evaluated, and for CARP of the student too."""
+        folder = self.runs / f"digits/{method}-{case}-seed{seed}"
+        config = {"recipe": "tiny", "data": "digits", "runtime.probe_images": 0} | settings
+        checkpoint = sslbench.train(method, config=config, seed=seed, out=folder, resume=True)
+        rows = []
+        for branch in [None, "student"] if method == "carp" else [None]:
+            out = folder / f"{branch or 'usual'}.json"
+            sslbench.evaluate(
+                checkpoint, data="digits", suite="knn,kmeans,retrieval", branch=branch, out=out
+            )
+            scores = sslbench.compare(out, metrics="top1_k20,nmi,map").set_index("metric")["value"]
+            rows.append(
+                {"method": method, "case": case, "seed": seed, "branch": out.stem, **scores}
+            )
+        return rows
+
+    def _methods(self, data: str) -> list[str]:
+        return list(read_yaml(self.out / "tuning" / data / "sweep.yaml")["cases"])
+
+    def _recipe(self, data: str, method: str) -> dict[str, Any]:
+        return read_yaml(self.out / "tuning" / data / f"{method}.yaml")
+
+    def _side_by_side(self, tasks: dict[str, Callable[[], Any]]) -> Iterator[Any]:
+        """A sweep would start two processes for each run, which take as long as the short ones."""
+        if self.jobs == 1:
+            yield from (task() for task in tasks.values())
+            return
+        threads = max(cores_per_process() // self.jobs, 1)
+        pool = ProcessPoolExecutor(
+            self.jobs, get_context("spawn"), torch.set_num_threads, (threads,)
+        )
+        try:
+            futures = {name: pool.submit(task) for name, task in tasks.items()}
+            for number, (name, future) in enumerate(futures.items(), 1):
+                yield future.result()
+                logger.info(f"[{number}/{len(tasks)}] {name} is finished.")
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def transfer_data() -> list[Dataset]:
+    """Photos of flowers, and the first images of each split of Fashion-MNIST."""
+    fashion = open_dataset("fashion_mnist")
+    splits = {key: fashion.splits[key].select(np.arange(n)) for key, n in FASHION_IMAGES.items()}
+    return [open_dataset("./flowers10"), replace(fashion, splits=splits)]
