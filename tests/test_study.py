@@ -4,11 +4,21 @@ import json
 import re
 import shlex
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
+import yaml
+from click.testing import CliRunner
+from sklearn.datasets import load_digits
 
+from sslbench.scoring import open_dataset
 from sslbench.sweeps.grid import expand, read_sweep
+from study import experiments, report
+from study.__main__ import main
+from study.recipes import tuned_recipes
 
 PROJECT = Path(__file__).parents[1]
 PAGE = (PROJECT / "results/README.md").read_text("utf-8")
@@ -58,11 +68,55 @@ def test_the_leaderboard_fits_a_terminal_with_seeds_grouped(cli, monkeypatch):
     assert re.search(r"^CARP .* 51\.6±0\.0 +17\.3±0\.4= ", shown, re.M)
 
 
+def test_the_page_has_the_tables_of_the_searches_and_of_the_digits():
+    tables = report.tables(Path("results"))
+    assert {"tuning on cifar10", "tuning on digits", "carp"} <= tables.keys()
+    assert [name for name, table in tables.items() if table not in PAGE] == []
+
+
+def test_the_built_in_recipes_were_written_from_the_searches():
+    assert (PROJECT / "methods/tuned.yaml").read_text() == tuned_recipes(Path("results/tuning"))
+
+
+@pytest.mark.parametrize("data", ["digits", "cifar10"])
+def test_every_method_had_the_same_search(data):
+    search = yaml.safe_load((PROJECT / f"study/{data}-search.yaml").read_text())
+    trials = pd.read_json(f"results/tuning/{data}/trials.json")["method"].value_counts()
+    assert trials.to_dict() == dict.fromkeys(search["methods"], search["trials"])
+
+
+def test_one_command_runs_a_small_study_and_does_nothing_twice(monkeypatch):
+    digits = load_digits()
+    Path("cifar10").mkdir()
+    for split, rows in {"train": slice(100), "test": slice(100, 160)}.items():
+        np.savez(f"cifar10/{split}", images=digits.images[rows] / 16, labels=digits.target[rows])
+    train = {"data": "./cifar10", "recipe": "tiny", "epochs": 1}
+    search = {"methods": ["swav", "simclr"], "trials": 1, "train": train}
+    for data in ("digits", "cifar10"):
+        Path(f"{data}-search.yaml").write_text(yaml.dump(search))
+    others = [replace(open_dataset("./cifar10"), name=n) for n in ("flowers10", "fashion_mnist")]
+    monkeypatch.setattr(experiments, "transfer_data", lambda: others)
+    monkeypatch.setattr(experiments, "SEARCHES", Path())
+    monkeypatch.setattr(experiments, "EPOCHS", 2)
+    words = ["tune", "cifar10", "report", "--out=mine", "--seeds=1", "--jobs=1"]
+    first = CliRunner().invoke(main, words, catch_exceptions=False)
+    assert first.exit_code == 0, first.output
+    names = ["pixels", "random", "simclr-seed1", "swav-seed1"]
+    for folder in ("tuned", "transfer"):
+        assert sorted(path.stem for path in Path("mine", folder).glob("*.json")) == names
+    model = json.loads(Path("mine/tuned/swav-seed1.json").read_text())["model"]
+    assert (model["seed"], model["budget"]["epochs"], model["tuning"]["epochs"]) == (1, 2, 1)
+    assert "| k-NN | 1.00 |" in first.stdout
+    assert sorted(path.stem for path in Path("mine/figures").iterdir()) == ["predictors", "scores"]
+    shutil.rmtree("runs")
+    assert CliRunner().invoke(main, words).stdout == first.stdout
+    assert not Path("runs").exists()
+
+
 def test_the_readme_quotes_the_results_beside_miebs(cli):
     shown = cli("compare", "results/mieb", "--published", "--format=json").stdout
     records = [r for r in json.loads(shown) if r["metric"] in ("top1", "nmi") and r["gap"]]
     assert len(records) == 2 * len(models("mieb"))
     for record in records:
-        published = record["value"] - record["gap"]
-        row = rf"\| {record['value']:.2f} \(.*\) \| {published:.2f}\b"
-        assert re.search(row, (PROJECT / "README.md").read_text("utf-8"))
+        quoted = f"{record['value']:.2f} against {record['value'] - record['gap']:.2f}"
+        assert quoted in (PROJECT / "README.md").read_text("utf-8")
