@@ -8,7 +8,7 @@ from sslbench import RunError, UsageError
 from sslbench.runtime.log import log_to_stderr
 from study import experiments, report
 
-STAGES = ("tune", "carp", "digits", "cifar10", "report")
+STAGES = ("tune", "carp", "cifar10", "report")
 
 
 @click.command()
@@ -16,11 +16,14 @@ STAGES = ("tune", "carp", "digits", "cifar10", "report")
 @click.option("--out", type=Path, default="results", help="What this folder holds is not redone.")
 @click.option("--runs", type=Path, default="runs/study", help="The folder for checkpoints.")
 @click.option("--seeds", type=click.IntRange(1), default=3, help="Default: 3.")
+@click.option("--epochs", type=click.IntRange(1), default=8, help="Of a CIFAR-10 run. Default: 8.")
 @click.option("--jobs", type=click.IntRange(1), default=2, help="Runs side by side. Default: 2.")
-def main(stages: tuple[str, ...], out: Path, runs: Path, seeds: int, jobs: int) -> None:
+def main(
+    stages: tuple[str, ...], out: Path, runs: Path, seeds: int, epochs: int, jobs: int
+) -> None:
     """Do what is left of these stages of the study, by default all. results/README.md has more."""
     log_to_stderr()
-    study = experiments.Study(out, runs, range(1, seeds + 1), jobs)
+    study = experiments.Study(out, runs, range(1, seeds + 1), epochs, jobs)
     try:
         if not stages or "cifar10" in stages:
             experiments.transfer_data()  # Now, and not after hours of tuning.

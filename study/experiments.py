@@ -1,5 +1,6 @@
 """What the study trains and scores. Each stage leaves out what its folder already holds."""
 
+import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -21,7 +22,6 @@ from sslbench.runtime.settings import read_yaml
 from sslbench.scoring import Dataset, open_dataset
 
 SEARCHES = Path(__file__).parent
-EPOCHS = 14
 FASHION_IMAGES = {"train": 10_000, "test": 5_000}
 CARP_CHANGES = [
     ("optimizer.lr", 2), ("method.block_size", 8), ("method.block_size", 128),
@@ -36,11 +36,13 @@ class Study:
     """
     Attributes:
         seeds: those of the runs. The trials had 0.
+        epochs: of the runs on CIFAR-10.
     """
 
     out: Path
     runs: Path
     seeds: Sequence[int]
+    epochs: int
     jobs: int
 
     def tune(self) -> None:
@@ -51,12 +53,22 @@ class Study:
 
     def carp(self) -> None:
         """Which of its settings holds CARP back on the digits, beside SwAV."""
-        cases = [("carp", f"{key}={value}", {key: value}) for key, value in CARP_CHANGES]
-        self._on_digits([*self._before_and_after("carp", "swav"), *cases])
-
-    def digits(self) -> None:
-        """Whether the tuned recipes are better on new seeds."""
-        self._on_digits(list(self._before_and_after(*self._methods("digits"))))
+        cases: list[tuple[str, str, dict[str, Any]]] = []
+        for method in ("carp", "swav"):
+            cases += [(method, "untuned", {}), (method, "tuned", self._recipe("digits", method))]
+        cases += [("carp", f"{key}={value}", {key: value}) for key, value in CARP_CHANGES]
+        file = self.out / "digits.csv"
+        rows = pd.read_csv(file).to_dict("records") if file.exists() else []
+        done = {(row["method"], row["case"], row["seed"]) for row in rows}
+        tasks = {
+            f"{method}, {case}, seed {seed}": partial(self._on_digits, method, case, own, seed)
+            for seed in self.seeds
+            for method, case, own in cases
+            if (method, case, seed) not in done
+        }
+        for more in self._side_by_side(tasks):
+            rows += more
+            write_text(file, pd.DataFrame(rows).round(2).to_csv(index=False))
 
     def cifar10(self) -> None:
         recipes = {
@@ -76,7 +88,7 @@ class Study:
         settings = {}
         if recipe:
             weights = sslbench.train(
-                config=recipe, epochs=EPOCHS, out=self.runs / name, resume=True
+                config=recipe, epochs=self.epochs, out=self.runs / name, resume=True
             )
         elif name == "random":
             weights, settings = "random:resnet-narrow", {"encoder.input_size": 32}
@@ -87,27 +99,7 @@ class Study:
         (self.out / "transfer").mkdir(exist_ok=True)
         shutil.move(file, self.out / "transfer")
 
-    def _before_and_after(self, *methods: str) -> Iterator[tuple[str, str, dict[str, Any]]]:
-        for method in methods:
-            recipe = self._recipe("digits", method)
-            yield method, "untuned", {"recipe": recipe["recipe"]}
-            yield method, "tuned", recipe
-
-    def _on_digits(self, cases: list[tuple[str, str, dict[str, Any]]]) -> None:
-        file = self.out / "digits.csv"
-        rows = pd.read_csv(file).to_dict("records") if file.exists() else []
-        done = {(row["method"], row["case"], row["seed"]) for row in rows}
-        tasks = {
-            f"{method}, {case}, seed {seed}": partial(self._digits_rows, method, case, own, seed)
-            for seed in self.seeds
-            for method, case, own in cases
-            if (method, case, seed) not in done
-        }
-        for more in self._side_by_side(tasks):
-            rows += more
-            write_text(file, pd.DataFrame(rows).round(2).to_csv(index=False))
-
-    def _digits_rows(
+    def _on_digits(
         self, method: str, case: str, settings: dict[str, Any], seed: int
     ) -> list[dict[str, Any]]:
         """The scores of the branch that is usually evaluated, and for CARP of the student too."""
@@ -138,6 +130,8 @@ class Study:
             yield from (task() for task in tasks.values())
             return
         threads = max(cores_per_process() // self.jobs, 1)
+        # glibc then reuses a tensor's memory, and does not map it anew in each step.
+        os.environ.update(MALLOC_MMAP_THRESHOLD_=str(2**30), MALLOC_TRIM_THRESHOLD_=str(2**30))
         pool = ProcessPoolExecutor(
             self.jobs, get_context("spawn"), torch.set_num_threads, (threads,)
         )

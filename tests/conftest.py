@@ -1,9 +1,11 @@
 """Fixtures for the whole suite."""
 
+import gc
 import os
 import subprocess
 import sys
 import tarfile
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +21,9 @@ from sslbench.runtime.log import log_to_stderr
 if "PYTEST_XDIST_WORKER" in os.environ:  # The workers have a core each.
     os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 
+# For the processes that start from here, glibc reuses a tensor's memory and does not map it anew.
+os.environ.update(MALLOC_MMAP_THRESHOLD_=str(2**30), MALLOC_TRIM_THRESHOLD_=str(2**30))
+
 # No test may reach a tracker's host, or report on its use.
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", ORT_DISABLE_TELEMETRY="1")
 os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", DO_NOT_TRACK="true")
@@ -32,11 +37,17 @@ REAL_DATA = (
 )
 
 
+@pytest.fixture(scope="session")
+def _spare_folder(tmp_path_factory):
+    """Each of pytest's own folders takes the longer to make, the more there are."""
+    return tmp_path_factory.mktemp("spare")
+
+
 @pytest.fixture(autouse=True)
-def _isolated(tmp_path, tmp_path_factory, monkeypatch):
+def _isolated(tmp_path, _spare_folder, monkeypatch):
     """Each test runs in its own folder, with no datasets, an empty cache and messages on stderr."""
-    monkeypatch.setenv("SSLBENCH_DATA", str(tmp_path_factory.mktemp("data_root")))
-    monkeypatch.setenv("SSLBENCH_CACHE", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.setenv("SSLBENCH_DATA", tempfile.mkdtemp(prefix="data_root", dir=_spare_folder))
+    monkeypatch.setenv("SSLBENCH_CACHE", tempfile.mkdtemp(prefix="cache", dir=_spare_folder))
     monkeypatch.delenv("SSLBENCH_TEST_DATA", raising=False)  # Tests ask `real_data` for it.
     monkeypatch.chdir(tmp_path)
     log_to_stderr()
@@ -159,3 +170,7 @@ def pytest_collection_modifyitems(items):
     """The longest files go first, so that no worker is left alone with one at the end."""
     longest = ("test_detection", "test_learning", "test_processes", "test_emulated", "test_manual")
     items.sort(key=lambda item: item.path.stem not in longest)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would walk all that the test files imported.

@@ -97,8 +97,7 @@ def test_one_command_runs_a_small_study_and_does_nothing_twice(monkeypatch):
     others = [replace(open_dataset("./cifar10"), name=n) for n in ("flowers10", "fashion_mnist")]
     monkeypatch.setattr(experiments, "transfer_data", lambda: others)
     monkeypatch.setattr(experiments, "SEARCHES", Path())
-    monkeypatch.setattr(experiments, "EPOCHS", 2)
-    words = ["tune", "cifar10", "report", "--out=mine", "--seeds=1", "--jobs=1"]
+    words = ["tune", "cifar10", "report", "--out=mine", "--seeds=1", "--epochs=2", "--jobs=1"]
     first = CliRunner().invoke(main, words, catch_exceptions=False)
     assert first.exit_code == 0, first.output
     names = ["pixels", "random", "simclr-seed1", "swav-seed1"]
