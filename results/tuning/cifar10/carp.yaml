@@ -1,0 +1,23 @@
+data: ./cifar10
+recipe: cpu
+epochs: 3
+method:
+  name: carp
+  prototypes: 1024
+  block_size: 64
+  teacher_momentum: 0.9
+optimizer:
+  lr: 2.0
+tuning:
+  trials: 10
+  pruned: 5
+  diverged: 0
+  epochs: 3
+  data: cifar10
+  score: knn
+  settings:
+  - optimizer.lr
+  - method.prototypes
+  - method.block_size
+  - method.teacher_momentum
+  at_edge: []
