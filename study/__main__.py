@@ -16,7 +16,7 @@ STAGES = ("tune", "carp", "cifar10", "report")
 @click.option("--out", type=Path, default="results", help="What this folder holds is not redone.")
 @click.option("--runs", type=Path, default="runs/study", help="The folder for checkpoints.")
 @click.option("--seeds", type=click.IntRange(1), default=3, help="Default: 3.")
-@click.option("--epochs", type=click.IntRange(1), default=8, help="Of a CIFAR-10 run. Default: 8.")
+@click.option("--epochs", type=click.IntRange(1), default=14, help="On CIFAR-10. Default: 14.")
 @click.option("--jobs", type=click.IntRange(1), default=2, help="Runs side by side. Default: 2.")
 def main(
     stages: tuple[str, ...], out: Path, runs: Path, seeds: int, epochs: int, jobs: int

@@ -24,9 +24,10 @@ from sslbench.scoring import Dataset, open_dataset
 SEARCHES = Path(__file__).parent
 FASHION_IMAGES = {"train": 10_000, "test": 5_000}
 CARP_CHANGES = [
-    ("optimizer.lr", 2), ("method.block_size", 8), ("method.block_size", 128),
-    ("method.prototypes", 64), ("method.prototypes", 1024), ("method.teacher_momentum", 0),
-    ("method.teacher_momentum", 0.97), ("epochs", 75),
+    ("method.block_size", 8), ("method.block_size", 128),
+    ("method.prototypes", 64), ("method.prototypes", 1024),
+    ("method.teacher_momentum", 0), ("method.teacher_momentum", 0.97),
+    ("epochs", 75),
 ]  # fmt: skip
 """Each is made alone, to the recipe ``tiny``."""
 

@@ -73,7 +73,7 @@ def _carp_cases(runs: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
     usual = runs.query("branch == 'usual'")
     for (method, case), own in usual.groupby(["method", "case"], sort=False):
         if method == "carp" and "=" in case:
-            yield f"CARP, {case.replace('method.', '').replace('optimizer.', '')}", own
+            yield f"CARP, {case.removeprefix('method.')}", own
         elif method in ("carp", "swav"):
             yield f"{_title(method)}, {case}", own
             if method == "carp":
@@ -97,7 +97,7 @@ def _carp_figure(runs: pd.DataFrame) -> Figure:
         for place, own in enumerate(cases.values()):
             axes.plot(own[key], [-place] * len(own), "o", color=_BLUE, alpha=0.6)
         axes.set_yticks(range(0, -len(cases), -1), cases)
-        axes.set_xlabel(f"{_DIGITS[key]} on the digits (%), for each seed")
+        axes.set_xlabel(f"{_DIGITS[key]} (%), for each seed")
         axes.grid(axis="y", color="0.92")
     return figure
 
