@@ -28,7 +28,7 @@ def tables(out: Path) -> dict[str, str]:
     found = {f"tuning on {file.parent.name}": _tuning(file) for file in _searches(out)}
     if (out / "digits.csv").exists():
         found["carp"] = _carp(pd.read_csv(out / "digits.csv"))
-    if (out / "transfer").exists():
+    if _has_all_runs(out):
         scores = _ranked(_scores(out))
         correlations = scores[list(_PROTOCOLS.values())].corr("spearman")
         rows = [[name, *(f"{r:.2f}" for r in row)] for name, row in correlations.iterrows()]
@@ -40,12 +40,17 @@ def draw(out: Path) -> None:
     figures = {}
     if (out / "digits.csv").exists():
         figures["carp"] = _carp_figure(pd.read_csv(out / "digits.csv"))
-    if (out / "transfer").exists():
+    if _has_all_runs(out):
         scores = _scores(out)
         figures |= {"scores": _scores_figure(out), "predictors": _predictors_figure(scores)}
     make_folder(out / "figures")
     for name, figure in figures.items():
         figure.savefig(out / f"figures/{name}.png", dpi=130, metadata={"Software": None})
+
+
+def _has_all_runs(out: Path) -> bool:
+    """The untrained network is scored last."""
+    return (out / "transfer/random.json").exists()
 
 
 def _searches(out: Path) -> list[Path]:
@@ -107,14 +112,18 @@ def _records(out: Path) -> pd.DataFrame:
     frame = pd.concat([sslbench.compare(out / folder) for folder in ("tuned", "transfer")])
     frame = frame.query("kind != 'run'")
     keys = frame["benchmark"] + " " + frame["dataset"] + " " + frame["metric"]
-    names = frame["model"].str.replace(r"-seed\d+$", "", regex=True).map(_title)
-    return frame.assign(protocol=keys.map(_PROTOCOLS), model=names)
+    return frame.assign(protocol=keys.map(_PROTOCOLS), model=_names(frame))
 
 
 def _scores(out: Path) -> pd.DataFrame:
-    records = _records(out)
-    scores = records.pivot_table("value", "model", "protocol")
-    return scores.assign(minutes=records.groupby("model")["budget_seconds"].first() / 60)
+    """The minutes are the first seed's, so that the others may run on any machine."""
+    first = sslbench.compare(list(out.glob("tuned/*-seed1.json"))).drop_duplicates("model")
+    seconds = first.set_index(_names(first))["budget_seconds"]
+    return _records(out).pivot_table("value", "model", "protocol").assign(minutes=seconds / 60)
+
+
+def _names(records: pd.DataFrame) -> pd.Series:
+    return records["model"].str.replace(r"-seed\d+$", "", regex=True).map(_title)
 
 
 def _ranked(scores: pd.DataFrame) -> pd.DataFrame:

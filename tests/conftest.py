@@ -168,7 +168,7 @@ def pytest_runtest_setup(item):
 
 def pytest_collection_modifyitems(items):
     """The longest files go first, so that no worker is left alone with one at the end."""
-    longest = ("test_detection", "test_learning", "test_processes", "test_emulated", "test_manual")
+    longest = ("test_learning", "test_processes", "test_emulated", "test_commands", "test_planted")
     items.sort(key=lambda item: item.path.stem not in longest)
 
 

@@ -209,6 +209,7 @@ def test_a_batch_beyond_memory_is_refused_before_training(voc):
         sslbench.evaluate("random:resnet18", data=voc("set"), suite="detection", set=settings)
 
 
+@pytest.mark.slow
 @pytest.mark.network
 def test_the_detector_learns_real_images(unpacked, scored):
     """The test images are copies of the four that it trains on."""
