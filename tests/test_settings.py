@@ -1,4 +1,5 @@
 from pathlib import Path
+from typing import Literal
 
 import pytest
 from hypothesis import given
@@ -90,3 +91,14 @@ def test_a_sections_value_is_not_dropped_for_a_key_below_it():
 
 def test_no_number_is_read_in_base_8_or_60():
     assert parse_overrides(["a=0_10", "b=1:30.5"]) == {"a": 10, "b": "1:30.5"}
+
+
+def test_a_choice_is_taken_in_any_case_and_free_text_keeps_its_own():
+    class Own(Settings):
+        optimizer: Literal["lars"] | Literal["sgd", "adamw"] | None = None
+        title: Literal["auto"] | str = "auto"
+
+    found = validate(Own, {"optimizer": "AdamW", "title": "Auto"})
+    assert (found.optimizer, found.title) == ("adamw", "Auto")
+    with pytest.raises(UsageError, match="Bad value 'Adam' for 'optimizer"):
+        validate(Own, {"optimizer": "Adam"})

@@ -6,7 +6,7 @@ from copy import deepcopy
 from functools import lru_cache
 from pathlib import Path
 from types import UnionType
-from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
@@ -30,9 +30,10 @@ class Settings(BaseModel):
     @field_validator("*", mode="before")
     @classmethod
     def _read_as_typed(cls, value: Any, info: ValidationInfo) -> Any:
-        """Take ``10,20`` and ``20`` for a list, and never ``yes`` for the number 1."""
+        """Take ``10,20`` and ``20`` for a list, a choice in any case, and never ``yes`` for 1."""
         name = info.field_name or ""
-        kinds = _kinds(cls.model_fields[name].annotation)
+        annotation = cls.model_fields[name].annotation
+        kinds = _kinds(annotation)
         is_group = all(isinstance(k, type) and issubclass(k, dict | Settings) for k in kinds)
         if value is None and is_group:  # Its lines were commented out.
             return {}
@@ -42,7 +43,15 @@ class Settings(BaseModel):
             raise ValueError("expected a number")
         if tuple in kinds and kinds <= {tuple, type(None)} and isinstance(value, str | int | float):
             return [part.strip() for part in str(value).split(",")]
+        if isinstance(value, str) and str not in kinds:
+            return value.lower() if value.lower() in _choices(annotation) else value
         return value
+
+
+def _choices(annotation: Any) -> set[Any]:
+    """The values of the ``Literal`` types in an annotation."""
+    parts = get_args(annotation)
+    return set(parts) if get_origin(annotation) is Literal else set().union(*map(_choices, parts))
 
 
 def _kinds(annotation: Any) -> set[Any]:
