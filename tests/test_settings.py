@@ -97,7 +97,10 @@ def test_a_choice_is_taken_in_any_case_and_free_text_keeps_its_own():
     class Own(Settings):
         optimizer: Literal["lars"] | Literal["sgd", "adamw"] | None = None
         title: Literal["auto"] | str = "auto"
+        several: tuple[Literal["lars", "sgd"], ...] = ()
 
+    for typed in ("LARS, Sgd", ["LARS", "Sgd"]):
+        assert validate(Own, {"several": typed}).several == ("lars", "sgd")
     found = validate(Own, {"optimizer": "AdamW", "title": "Auto"})
     assert (found.optimizer, found.title) == ("adamw", "Auto")
     with pytest.raises(UsageError, match="Bad value 'Adam' for 'optimizer"):

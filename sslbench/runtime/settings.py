@@ -42,10 +42,15 @@ class Settings(BaseModel):
         if isinstance(value, bool) and kinds & {int, float} and bool not in kinds:
             raise ValueError("expected a number")
         if tuple in kinds and kinds <= {tuple, type(None)} and isinstance(value, str | int | float):
-            return [part.strip() for part in str(value).split(",")]
-        if isinstance(value, str) and str not in kinds:
-            return value.lower() if value.lower() in _choices(annotation) else value
-        return value
+            value = [part.strip() for part in str(value).split(",")]
+        if isinstance(value, list) and tuple in kinds:
+            return [_as_chosen(part, annotation) for part in value]
+        return value if str in kinds else _as_chosen(value, annotation)
+
+
+def _as_chosen(value: Any, annotation: Any) -> Any:
+    is_choice = isinstance(value, str) and value.lower() in _choices(annotation)
+    return value.lower() if is_choice else value
 
 
 def _choices(annotation: Any) -> set[Any]:
