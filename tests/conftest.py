@@ -18,9 +18,6 @@ from sslbench.cli.main import main
 from sslbench.result_files import read_result
 from sslbench.runtime.log import log_to_stderr
 
-if "PYTEST_XDIST_WORKER" in os.environ:  # The workers have a core each.
-    os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
-
 # For the processes that start from here, glibc reuses a tensor's memory and does not map it anew.
 os.environ.update(MALLOC_MMAP_THRESHOLD_=str(2**30), MALLOC_TRIM_THRESHOLD_=str(2**30))
 
@@ -156,6 +153,12 @@ def torchrun():
     return launch
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes():
+    """The workers have a core each. NumPy reads this on import, so it is set before they start."""
+    os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("network"):
         from huggingface_hub import get_hf_file_metadata, hf_hub_url
@@ -168,7 +171,7 @@ def pytest_runtest_setup(item):
 
 def pytest_collection_modifyitems(items):
     """The longest files go first, so that no worker is left alone with one at the end."""
-    longest = ("test_learning", "test_processes", "test_emulated", "test_commands", "test_planted")
+    longest = ("test_processes", "test_emulated", "test_guides", "test_resume", "test_manual")
     items.sort(key=lambda item: item.path.stem not in longest)
 
 

@@ -68,6 +68,7 @@ def measure(weights, folder, copies, moved, **arguments):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.network
 def test_planted_faults_are_found(flowers):
     copies, moved = plant(flowers, Path("planted"))

@@ -5,12 +5,12 @@ on that memory. As on CUDA, an operation that mixes devices fails. ``waits`` lis
 CUDA host would have waited. Importing this changes torch for the rest of the process.
 """
 
+import sys
 import traceback
 import warnings
 from types import SimpleNamespace
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 NAME = "emu"
@@ -44,13 +44,25 @@ _WAITING = {
 }  # fmt: skip
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 _VIEWS = ["as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex"]
+_CPU_KERNEL = torch.DispatchKeySet(torch.DispatchKey.CPU)
 _pinned = torch.utils.weak.WeakIdKeyDictionary()
 
 
 def _wait(what):
-    frames = [f for f in traceback.extract_stack() if "site-packages" not in f.filename]
-    places = [f"{f.filename}:{f.lineno}" for f in frames if f.filename != __file__]
-    waits.append(f"{what} at {places[-1] if places else 'the backward pass'}")
+    lines = (
+        (frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe())
+    )
+    own = (f"{f}:{line}" for f, line in lines if "site-packages" not in f and f != __file__)
+    waits.append(f"{what} at {next(own, 'the backward pass')}")
+
+
+def _map(function, value):
+    """For each tensor in an operation's arguments. torch's pytrees take longer than the kernels."""
+    if isinstance(value, list | tuple):
+        return type(value)([_map(function, part) for part in value])
+    if isinstance(value, dict):
+        return {key: _map(function, part) for key, part in value.items()}
+    return function(value) if isinstance(value, torch.Tensor) else value
 
 
 def _alias(tensor, device):
@@ -60,14 +72,15 @@ def _alias(tensor, device):
         owner.data_ptr(), device, owner.nbytes()
     )
     storage.owner = owner
-    empty = torch._C._acc.create_empty_tensor((0,), tensor.dtype)
-    alias = torch.empty(0, dtype=tensor.dtype) if device == CPU else empty
     layout = storage, tensor.storage_offset(), tensor.shape, tensor.stride()
+    if device == CPU:
+        return torch.empty(0, dtype=tensor.dtype).set_(*layout)
+    alias = torch._C._acc.create_empty_tensor((0,), tensor.dtype)
     return _on_metadata(aten.set_.source_Storage_storage_offset, alias, *layout)
 
 
 def _on_metadata(op, *args, **kwargs):
-    return op.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args, **kwargs)
+    return op.redispatch(_CPU_KERNEL, *args, **kwargs)
 
 
 def _check(name, args, kwargs):
@@ -84,7 +97,9 @@ def _check(name, args, kwargs):
         args = args[:1] + args[2:]
     if name in _WAITING and kwargs.get("output_size") is None:
         _wait(name)
-    if any(t.is_cpu and t.ndim for t in tree_leaves([args, kwargs]) if isinstance(t, torch.Tensor)):
+    tensors = []
+    _map(tensors.append, (args, kwargs))
+    if any(tensor.is_cpu and tensor.ndim for tensor in tensors):
         raise RuntimeError(f"{name}: found two devices, {NAME} and cpu")
     if kwargs.get("generator") is not None:
         raise RuntimeError(f"{name}: expected a generator of {NAME}")
@@ -111,11 +126,11 @@ def _run(op, *args, **kwargs):
             _become(tensor, _alias(result, DEVICE))
         return tensor
 
-    args, kwargs = tree_map_only(torch.Tensor, on_host, (args, kwargs))
+    args, kwargs = _map(on_host, (args, kwargs))
     if "device" in kwargs:
         kwargs["device"] = CPU
-    with torch.autocast("cpu", enabled=False):
-        return tree_map_only(torch.Tensor, on_device, op(*args, **kwargs))
+    with torch._C._DisableAutocast():
+        return _map(on_device, op(*args, **kwargs))
 
 
 def _become(tensor, other):
@@ -160,7 +175,7 @@ def _autocast(op, *args, **kwargs):
         return tensor.to(torch.get_autocast_dtype(NAME)) if is_cast else tensor
 
     with torch.autocast(NAME, torch.get_autocast_dtype(NAME), enabled=False):
-        return op(*tree_map_only(torch.Tensor, lower, args), **kwargs)
+        return op(*_map(lower, args), **kwargs)
 
 
 def _collective(op, *args):

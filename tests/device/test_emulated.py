@@ -58,11 +58,12 @@ def on_device(scenario):
 
 @pytest.fixture(scope="module")
 def digits(tmp_path_factory):
-    """Sixty of the digits 0 to 2, as an array file and as JPEG files."""
+    """Sixty of the digits 0 to 2 as an array file and as JPEG files, and twenty in few.npz."""
     folder = tmp_path_factory.mktemp("digits")
     split = sslbench.scoring.open_dataset("digits").splits["train"]
     rows = np.flatnonzero(split.labels < 3)[:60]
-    np.savez(folder / "digits.npz", images=split.images.pixels[rows], labels=split.labels[rows])
+    for name, some in {"digits": rows, "few": rows[:20]}.items():
+        np.savez(folder / name, images=split.images.pixels[some], labels=split.labels[some])
     for row in rows:
         (folder / f"files/{split.labels[row]}").mkdir(parents=True, exist_ok=True)
         image = Image.fromarray(split.images.pixels[row]).resize((90 + row % 7, 80))
@@ -121,8 +122,8 @@ def test_every_method_trains_and_resumes_as_on_the_cpu(on_device, digits, method
 @pytest.mark.parametrize("method", METHODS)
 def test_no_step_waits_in_mixed_precision(on_device, digits, method, precision):
     optimizer = {"name": "larc" if precision == "bf16" else "adamw", "lr": 0.01, "clip_norm": 1}
-    changes = {"precision": precision, "optimizer": optimizer, "batch_size": 32, "accumulation": 2}
-    _, steps = on_device("train", **training(method, digits / "digits.npz", changes))
+    changes = {"precision": precision, "optimizer": optimizer, "batch_size": 10, "accumulation": 2}
+    _, steps = on_device("train", **training(method, digits / "few.npz", changes))
     assert (len(steps), waits(steps)) == (4, [])
 
 

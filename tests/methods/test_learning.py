@@ -9,11 +9,12 @@ from sslbench.result_files import read_result
 RUN = {"data": "digits", "seed": 2718, "epochs": 15, "set": {"runtime.probe_images": 0}}
 
 
+@pytest.mark.slow
 def test_on_digits_it_beats_an_untrained_network_by_15_points_of_nmi(method):
     assert gain(sslbench.train(method, **RUN, device="cpu")) > 15
 
 
-@pytest.mark.parametrize("method", ["carp", "dino"])
+@pytest.mark.parametrize("method", [pytest.param("carp", marks=pytest.mark.slow), "dino"])
 def test_so_does_a_vit(method):
     assert gain(sslbench.train(method, recipe="tiny-vit", **RUN, device="cpu")) > 15
 

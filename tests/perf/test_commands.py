@@ -8,6 +8,7 @@ from perf import gpu
 from sslbench.runtime import plugins
 
 
+@pytest.mark.slow
 def test_the_quick_cpu_rows_agree_with_their_baselines(measure):
     pytest.importorskip("faiss")
     rows = ["carp", "views", "workers", "knn", "kmeans", "svm", "logistic", "million-files", "bank"]
@@ -18,6 +19,7 @@ def test_the_quick_cpu_rows_agree_with_their_baselines(measure):
     assert sum(line.startswith("| ") for line in done.output.splitlines()) == 1 + len(done.records)
 
 
+@pytest.mark.slow
 def test_the_methods_row_counts_what_the_shapes_imply(measure):
     done = measure(cpu.main, "methods", "--small")
     assert done.exit_code == 0, done.output

@@ -183,6 +183,7 @@ def test_the_report_shows_predictions_beside_the_truth_and_names_as_text(masked)
         sslbench.compare(files)
 
 
+@pytest.mark.slow
 @pytest.mark.network
 def test_dinov2_on_camvid_beats_its_untrained_twin_and_agrees_with_scikit_learn(unpacked, recorded):
     data = unpacked("camvid.tar") / "camvid"
