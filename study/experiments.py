@@ -15,6 +15,7 @@ import pandas as pd
 import torch
 
 import sslbench
+from sslbench.result_files import read_result
 from sslbench.runtime.distributed import cores_per_process
 from sslbench.runtime.files import write_text
 from sslbench.runtime.log import logger
@@ -22,6 +23,7 @@ from sslbench.runtime.settings import read_yaml
 from sslbench.scoring import Dataset, open_dataset
 
 SEARCHES = Path(__file__).parent
+BASELINES = ("pixels", "random")
 FASHION_IMAGES = {"train": 10_000, "test": 5_000}
 CARP_CHANGES = [
     ("method.block_size", 8), ("method.block_size", 128),
@@ -72,14 +74,20 @@ class Study:
             write_text(file, pd.DataFrame(rows).round(2).to_csv(index=False))
 
     def cifar10(self) -> None:
+        for file in self.out.glob("tuned/*.json"):
+            if (budget := read_result(file).model.budget) and budget.epochs != self.epochs:
+                raise sslbench.UsageError(
+                    f"{file} is of {budget.epochs:g} epochs, and all runs must be equally long. "
+                    f"Give --epochs {budget.epochs:g}, or another --out and --runs."
+                )
         recipes = {
             f"{method}-seed{seed}": self._recipe("cifar10", method) | {"seed": seed}
             for seed in self.seeds
-            for method in self._methods("cifar10")
+            for method in tuned_methods(self.out, "cifar10")
         }
         tasks = {
             name: partial(self._on_cifar10, name, recipes.get(name))
-            for name in [*recipes, "pixels", "random"]
+            for name in [*recipes, *BASELINES]
             if not (self.out / "transfer" / f"{name}.json").exists()
         }
         list(self._side_by_side(tasks))
@@ -119,9 +127,6 @@ class Study:
             )
         return rows
 
-    def _methods(self, data: str) -> list[str]:
-        return list(read_yaml(self.out / "tuning" / data / "sweep.yaml")["cases"])
-
     def _recipe(self, data: str, method: str) -> dict[str, Any]:
         return read_yaml(self.out / "tuning" / data / f"{method}.yaml")
 
@@ -143,6 +148,10 @@ class Study:
                 logger.info(f"[{number}/{len(tasks)}] {name} is finished.")
         finally:
             pool.shutdown(cancel_futures=True)
+
+
+def tuned_methods(out: Path, data: str) -> list[str]:
+    return list(read_yaml(out / "tuning" / data / "sweep.yaml")["cases"])
 
 
 def transfer_data() -> list[Dataset]:

@@ -12,6 +12,7 @@ from sslbench.reporting.titles import model_title
 from sslbench.runtime.files import make_folder
 from sslbench.runtime.settings import read_yaml
 from sslbench.schema import Model
+from study.experiments import BASELINES, tuned_methods
 
 _PROTOCOLS = {
     "knn cifar10 top1_k20": "k-NN", "kmeans cifar10 nmi": "k-means",
@@ -29,10 +30,10 @@ def tables(out: Path) -> dict[str, str]:
     if (out / "digits.csv").exists():
         found["carp"] = _carp(pd.read_csv(out / "digits.csv"))
     if _has_all_runs(out):
-        scores = _ranked(_scores(out))
-        correlations = scores[list(_PROTOCOLS.values())].corr("spearman")
-        rows = [[name, *(f"{r:.2f}" for r in row)] for name, row in correlations.iterrows()]
-        found["agreement"] = _markdown(["", *correlations.columns], rows)
+        records = _records(out)
+        scores = _scores(records, out)
+        found["differences"] = _differences(records)
+        found |= {"costs": _costs(scores), "agreement": _agreement(_ranked(scores))}
     return found
 
 
@@ -41,16 +42,22 @@ def draw(out: Path) -> None:
     if (out / "digits.csv").exists():
         figures["carp"] = _carp_figure(pd.read_csv(out / "digits.csv"))
     if _has_all_runs(out):
-        scores = _scores(out)
-        figures |= {"scores": _scores_figure(out), "predictors": _predictors_figure(scores)}
+        records = _records(out)
+        figures["scores"] = _scores_figure(records)
+        figures["predictors"] = _predictors_figure(_ranked(_scores(records, out)))
     make_folder(out / "figures")
     for name, figure in figures.items():
         figure.savefig(out / f"figures/{name}.png", dpi=130, metadata={"Software": None})
 
 
 def _has_all_runs(out: Path) -> bool:
-    """The untrained network is scored last."""
-    return (out / "transfer/random.json").exists()
+    """Whether both baselines are scored, and every tuned method with the same seeds."""
+    done = {file.stem for file in out.glob("transfer/*.json")}
+    seeds = {name.rpartition("-seed")[2] for name in done} - set(BASELINES)
+    if not seeds:
+        return False
+    runs = {f"{method}-seed{seed}" for method in tuned_methods(out, "cifar10") for seed in seeds}
+    return done == runs | set(BASELINES)
 
 
 def _searches(out: Path) -> list[Path]:
@@ -79,7 +86,7 @@ def _carp_cases(runs: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
     for (method, case), own in usual.groupby(["method", "case"], sort=False):
         if method == "carp" and "=" in case:
             yield f"CARP, {case.removeprefix('method.')}", own
-        elif method in ("carp", "swav"):
+        else:
             yield f"{_title(method)}, {case}", own
             if method == "carp":
                 student = runs[(runs["branch"] == "student") & (runs["case"] == case)]
@@ -108,18 +115,31 @@ def _carp_figure(runs: pd.DataFrame) -> Figure:
 
 
 def _records(out: Path) -> pd.DataFrame:
-    """A row for each model, or group of seeds, and protocol."""
-    frame = pd.concat([sslbench.compare(out / folder) for folder in ("tuned", "transfer")])
+    """A row for each model, or group of seeds, and protocol. Differences are from the first."""
+    first = tuned_methods(out, "cifar10")[0]
+    baseline = first if (out / f"tuned/{first}-seed2.json").exists() else f"{first}-seed1"
+    frame = pd.concat(
+        sslbench.compare(out / folder, baseline=baseline) for folder in ("tuned", "transfer")
+    )
     frame = frame.query("kind != 'run'")
     keys = frame["benchmark"] + " " + frame["dataset"] + " " + frame["metric"]
     return frame.assign(protocol=keys.map(_PROTOCOLS), model=_names(frame))
 
 
-def _scores(out: Path) -> pd.DataFrame:
-    """The minutes are the first seed's, so that the others may run on any machine."""
-    first = sslbench.compare(list(out.glob("tuned/*-seed1.json"))).drop_duplicates("model")
-    seconds = first.set_index(_names(first))["budget_seconds"]
-    return _records(out).pivot_table("value", "model", "protocol").assign(minutes=seconds / 60)
+def _scores(records: pd.DataFrame, out: Path) -> pd.DataFrame:
+    return records.pivot_table("value", "model", "protocol").assign(minutes=_minutes(out))
+
+
+def _minutes(out: Path) -> pd.Series:
+    """Each epoch counts with its quickest seed, since other work on a machine only adds time."""
+    epochs = []
+    for file in out.glob("tuned/*-seed*.json"):
+        model = json.loads(file.read_bytes())["model"]
+        method, images = _title(file.stem.rpartition("-seed")[0]), model["budget"]["images"]
+        for record in model["history"]:
+            seconds = images / len(model["history"]) / record["images_per_second"]
+            epochs.append({"model": method, "epoch": record["epoch"], "minutes": seconds / 60})
+    return pd.DataFrame(epochs).groupby(["model", "epoch"])["minutes"].min().groupby("model").sum()
 
 
 def _names(records: pd.DataFrame) -> pd.Series:
@@ -128,11 +148,46 @@ def _names(records: pd.DataFrame) -> pd.Series:
 
 def _ranked(scores: pd.DataFrame) -> pd.DataFrame:
     """The self-supervised methods. With the baselines, any two protocols would seem to agree."""
-    return scores.drop(map(_title, ("supervised", "pixels", "random")), errors="ignore")
+    return scores.drop(map(_title, ("supervised", *BASELINES)), errors="ignore")
 
 
-def _scores_figure(out: Path) -> Figure:
-    records = _records(out).set_index(["protocol", "model"]).sort_index()
+def _differences(records: pd.DataFrame) -> str:
+    """In bold where they are significant, with the highest k-NN first."""
+    tested = records.dropna(subset="p_value")
+    texts = tested["difference"].map(lambda value: f"{round(value, 1) + 0:+.1f}")
+    tested = tested.assign(
+        text=texts.mask(tested["significant"], "**" + texts + "**"),
+        margin=tested["difference_high"] - tested["difference"],
+    )
+    protocols = [title for title in _PROTOCOLS.values() if title != "RankMe"]
+    order = tested.query("protocol == 'k-NN'").sort_values("value", ascending=False)["model"]
+    cells = tested.pivot_table("text", "model", "protocol", aggfunc="first").fillna("")
+    rows = [[name, *cells.loc[name, protocols]] for name in order]
+    margins = tested.groupby("protocol")["margin"].median()[protocols]
+    rows.append(["Median 95% CI", *(f"±{margin:.1f}" for margin in margins)])
+    return _markdown(["", *protocols], rows)
+
+
+def _costs(scores: pd.DataFrame) -> str:
+    minutes = scores["minutes"].dropna().sort_values()
+    rows = [
+        [str(name), f"{own:.1f}", f"{own / minutes['SimCLR']:.2f}"] for name, own in minutes.items()
+    ]
+    return _markdown(["Method", "Minutes", "As a multiple of SimCLR's"], rows)
+
+
+def _agreement(scores: pd.DataFrame) -> str:
+    """Spearman's correlation between the methods' mean scores, for each pair of protocols."""
+    correlations = scores[list(_PROTOCOLS.values())].corr("spearman")
+    rows = [
+        [str(name), *(f"{r:.2f}" if column < place else "" for column, r in enumerate(row[:-1]))]
+        for place, (name, row) in enumerate(correlations.iterrows())
+    ]
+    return _markdown(["", *correlations.columns[:-1]], rows[1:])
+
+
+def _scores_figure(records: pd.DataFrame) -> Figure:
+    records = records.set_index(["protocol", "model"]).sort_index()
     order = records.loc["k-NN"].sort_values("value").index
     figure = Figure((9, 4), layout="constrained")
     titles = {"k-NN": "CIFAR-10", "Flowers": "Flowers", "Fashion": "Fashion-MNIST"}
@@ -148,15 +203,12 @@ def _scores_figure(out: Path) -> Figure:
 
 
 def _predictors_figure(scores: pd.DataFrame) -> Figure:
-    scores, figure = _ranked(scores), Figure((9, 4), layout="constrained")
-    labels = {"minutes": "Minutes of training, on one core", "RankMe": "RankMe"}
-    for axes, (key, label) in zip(figure.subplots(1, 2, sharey=True), labels.items(), strict=True):
-        axes.plot(scores[key], scores["k-NN"], "o", color=_BLUE)
-        for name, row in scores.iterrows():
-            axes.annotate(name, (row[key], row["k-NN"]), (4, 3), textcoords="offset points", size=8)
-        axes.set(xlabel=label, ylabel="k-NN on CIFAR-10 (%)")
-        axes.margins(x=0.2)
-        axes.label_outer()
+    scores, figure = scores.sort_values("k-NN"), Figure((9, 3.2), layout="constrained")
+    labels = {"k-NN": "k-NN on CIFAR-10 (%)", "RankMe": "RankMe", "minutes": "Minutes on one core"}
+    for axes, (key, label) in zip(figure.subplots(1, 3, sharey=True), labels.items(), strict=True):
+        axes.plot(scores[key], scores.index, "o", color=_BLUE)
+        axes.set_xlabel(label)
+        axes.grid(axis="y", color="0.92")
     return figure
 
 

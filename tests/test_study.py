@@ -36,7 +36,7 @@ def models(study):
     }
 
 
-@pytest.mark.parametrize("study", ["cifar10-tuning", "cifar10", "family", "ablations", "flowers"])
+@pytest.mark.parametrize("study", ["ablations", "flowers"])
 def test_a_sweep_file_accounts_for_every_result(study):
     sweep = read_sweep(PROJECT / f"sweeps/{study}.yaml")
     baselines = [re.sub("[:/]", "-", weights) for weights in sweep.evaluate.weights]
@@ -51,26 +51,31 @@ def test_the_tables_are_what_compare_prints(cli):
         assert footnotes.replace("<br>", "").splitlines() == re.findall(r"^- (\(.*)", shown, re.M)
 
 
-def test_each_method_has_the_value_that_tuning_chose(cli):
-    records = json.loads(cli("compare", "results/cifar10-tuning", "--format=json").stdout)
-    scores = {r["model"]: r["value"] for r in records if r["metric"] == "top1_k20"}
-    for method, case in read_sweep(PROJECT / "sweeps/cifar10.yaml").cases.items():
-        [(key, value)] = [item for item in case.items() if item[0] != "method"]
-        best = max((name for name in scores if name.startswith(method)), key=scores.get)
-        assert best == f"{method}-{key.removeprefix('method.')}={value}"
+def test_every_method_ran_with_three_seeds_after_its_search():
+    search = yaml.safe_load((PROJECT / "study/cifar10-search.yaml").read_text())
+    runs = {f"{method}-seed{seed}" for method in search["methods"] for seed in (1, 2, 3)}
+    tuned, transfer = models("tuned"), models("transfer")
+    assert tuned.keys() == transfer.keys() == runs | {"pixels", "random"}
+    for method in search["methods"]:
+        recipe = yaml.safe_load(Path(f"results/tuning/cifar10/{method}.yaml").read_text())
+        own = [tuned[f"{method}-seed{seed}"] for seed in (1, 2, 3)]
+        assert len({model["group"] for model in own}) == 1
+        for model in own:
+            assert (model["tuning"], model["budget"]["epochs"]) == (recipe["tuning"], 14)
+            assert model["sha256"] == transfer[model["name"]]["sha256"]
 
 
 def test_the_leaderboard_fits_a_terminal_with_seeds_grouped(cli, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
-    shown = cli("compare", "results/cifar10/*.json").stdout
+    shown = cli("compare", "results/tuned/*.json").stdout
     assert max(map(len, shown.splitlines())) <= 80
     assert "-seed" not in shown
-    assert re.search(r"^CARP .* 51\.6±0\.0 +17\.3±0\.4= ", shown, re.M)
+    assert re.search(r"^CARP .* 52\.7±0\.5 +18\.6±0\.4\*", shown, re.M)
 
 
-def test_the_page_has_the_tables_of_the_searches_and_of_the_digits():
+def test_the_page_has_the_reports_tables():
     tables = report.tables(Path("results"))
-    assert {"tuning on cifar10", "tuning on digits", "carp"} <= tables.keys()
+    assert len(tables) == 6
     assert [name for name, table in tables.items() if table not in PAGE] == []
 
 
@@ -105,11 +110,16 @@ def test_one_command_runs_a_small_study_and_does_nothing_twice(monkeypatch):
         assert sorted(path.stem for path in Path("mine", folder).glob("*.json")) == names
     model = json.loads(Path("mine/tuned/swav-seed1.json").read_text())["model"]
     assert (model["seed"], model["budget"]["epochs"], model["tuning"]["epochs"]) == (1, 2, 1)
-    assert "| k-NN | 1.00 |" in first.stdout
+    minutes = pytest.approx(model["budget"]["seconds"] / 60, rel=0.02)
+    assert report._minutes(Path("mine"))["SwAV"] == minutes
+    assert re.search(r"^\| SimCLR \| [\d.]+ \| 1\.00 \|$", first.stdout, re.M)
     assert sorted(path.stem for path in Path("mine/figures").iterdir()) == ["predictors", "scores"]
     shutil.rmtree("runs")
     assert CliRunner().invoke(main, words).stdout == first.stdout
     assert not Path("runs").exists()
+    assert "Give --epochs 2," in CliRunner().invoke(main, [*words, "--epochs=3"]).stderr
+    Path("mine/transfer/swav-seed1.json").unlink()
+    assert "agreement" not in report.tables(Path("mine"))
 
 
 def test_the_readme_quotes_the_results_beside_miebs(cli):

@@ -50,10 +50,10 @@ def paper(options, body=r"\input{table}"):
 @pytest.mark.parametrize(
     "words",
     [
-        "cifar10 --published --baseline=pixels",
-        "cifar10 family --metrics=all --budget --ungroup",
+        "tuned --published --baseline=pixels",
+        "tuned --metrics=all --budget --ungroup",
         "ablations --budget",
-        "cifar10-tuning",
+        "transfer",
         "flowers --metrics=all",
         "mieb --published",
     ],
@@ -63,21 +63,27 @@ def test_the_study_fits_its_pages(typeset, words):
     assert not re.search(r"top\d|map\\_|copy\\_", source)
 
 
-def test_the_main_study_is_one_table_that_states_its_protocol(typeset, pdflatex, run_tool):
-    assert typeset(RESULTS / "cifar10").count(r"\begin{table") == 1
+def test_six_methods_are_one_table_that_states_its_protocol(typeset, pdflatex, run_tool):
+    models = ("carp", "carl", "swav", "deepcluster", "sela", "dino", "pixels", "random")
+    assert (
+        typeset(*(RESULTS / f"tuned/{name}*.json" for name in models)).count(r"\begin{table") == 1
+    )
     text = " ".join(run_tool("pdftotext", "-layout", "table.pdf", "-").split())
     for told in ("at temperature 0.07", "10 spherical clusters", "5 fits", "for 14 epochs"):
         assert told in text
     assert "Overall k-NN k-means SVM Retrieval detection Rank" in text
-    assert "DeepCluster-v2 34.3 4.8 49.6" in text
+    assert re.search(r"DeepCluster-v2 ?c 34\.7 4\.6 50\.3", text)
     for options in ("12pt", "twocolumn"):
         assert "AFTER" in pdflatex(paper(options))
     assert r"\newlabel{tab:table}{{1}" in Path("paper.aux").read_text()
 
 
 def test_a_name_is_not_broken_where_there_is_room(cli):
-    source = cli("compare", RESULTS / "cifar10-tuning", "--format=latex").stdout
-    assert "\nDINO teacher\\_temperature=0.07 & " in source
+    content = json.loads((RESULTS / "transfer/dino-seed1.json").read_text())
+    content["model"]["name"] = "dino-teacher_temperature=0.07"
+    Path("dino.json").write_text(json.dumps(content))
+    source = cli("compare", "dino.json", RESULTS / "transfer/pixels.json", "--format=latex").stdout
+    assert "\nDINO teacher\\_temperature=0.07\\textsuperscript" in source
 
 
 def test_long_names_beside_every_published_score(typeset, many_models):
