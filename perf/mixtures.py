@@ -23,12 +23,12 @@ Labelled = tuple[NDArray[Any], NDArray[Any]]
 
 # The file, and the rows drawn of each class. Classes are numbered in sorted order.
 _DRAWS = (
-    ("usps", {0: 1500, 1: 1200, 2: 800, 3: 500, 6: 300, 7: 200, 9: 100}),
-    ("usps", {4: 800, 5: 600, 8: 300, 0: 150, 2: 60}),
-    ("mnist", {9: 4000, 8: 3000, 6: 2000, 5: 1200, 3: 700, 2: 400, 1: 250, 4: 150}),
-    ("mnist", {6: 5000, 3: 2500, 7: 500, 5: 200}),
-    ("imagenet50_moco", dict(enumerate([50, 50, 50, 45, 40, 35, 30, 25, 20, 15], start=30))),
-    ("flowers10", {0: 80, 2: 80, 3: 60, 4: 45, 6: 30, 8: 20}),
+    ("usps", {1: 1200, 0: 1000, 4: 700, 8: 450, 6: 300, 5: 180, 2: 90}),
+    ("usps", {6: 800, 3: 600, 7: 300, 1: 150, 8: 60}),
+    ("mnist", {7: 4000, 2: 3000, 0: 2000, 4: 1200, 8: 700, 9: 400, 5: 250, 6: 150}),
+    ("mnist", {1: 5000, 4: 2500, 8: 500, 0: 200}),
+    ("imagenet50_moco", dict(enumerate([50, 50, 50, 45, 40, 35, 30, 25, 20, 15], start=40))),
+    ("flowers10", {1: 80, 5: 80, 7: 60, 9: 45, 3: 30, 6: 20}),
 )
 
 
@@ -55,7 +55,7 @@ def _mixtures(folder: Path, random: np.random.Generator) -> Iterator[tuple[str, 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    random = np.random.default_rng(1234)
+    random = np.random.default_rng(5678)
     for name, (features, labels) in _mixtures(parser.parse_args().folder, random):
         rotation = ortho_group.rvs(features.shape[1], random_state=random)
         turned = features @ rotation * 10 ** random.uniform(-3, 3)

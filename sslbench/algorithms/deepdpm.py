@@ -13,7 +13,7 @@ from pydantic import Field
 from torch import Generator, Tensor, nn
 from torch.nn.functional import cross_entropy, embedding, linear
 
-from sslbench.algorithms.joining import join_slopes, join_strays
+from sslbench.algorithms.joining import join_gaussians, join_strays
 from sslbench.algorithms.mixture import (
     cluster_moments,
     e_step,
@@ -283,7 +283,7 @@ def fit_deepdpm(
 def _owners(partition: Partition) -> Tensor:
     """(G,) the cluster that each Gaussian is part of."""
     points, members, settings = partition.points.cpu(), partition.members.cpu(), partition.settings
-    peaks = join_slopes(points, members, settings.blur, settings.valley)
+    peaks = join_gaussians(points, members, settings.blur, settings.valley)
     clusters = join_strays(points, peaks[members], settings.min_share)
     if strays := len(clusters) - len(clusters.unique()):
         logger.info(

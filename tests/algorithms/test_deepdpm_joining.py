@@ -5,13 +5,15 @@ from scipy.stats import ortho_group
 from sklearn.metrics import adjusted_rand_score
 
 from sslbench.algorithms.deepdpm import DeepDPMSettings, fit_deepdpm
-from sslbench.algorithms.joining import join_slopes, join_strays
+from sslbench.algorithms.joining import join_gaussians, join_strays
 
 DEFAULTS = DeepDPMSettings()
 
 
-def slopes(points, members, valley=DEFAULTS.valley):
-    return join_slopes(torch.tensor(points), torch.tensor(members), DEFAULTS.blur, valley).tolist()
+def joined(points, members, valley=DEFAULTS.valley):
+    return join_gaussians(
+        torch.tensor(points), torch.tensor(members), DEFAULTS.blur, valley
+    ).tolist()
 
 
 def on_a_line(centres, counts):
@@ -25,20 +27,48 @@ def on_a_line(centres, counts):
 def test_slices_of_one_peak_are_joined_at_any_size(rows):
     points = np.random.default_rng(0).gamma(2, size=(rows, 2))
     members = np.digitize(points[:, 0], [2, 3.5])
-    assert slopes(points, members) == [0, 0, 0]
-    assert slopes(points, members, valley=0) == [0, 1, 2]
+    assert joined(points, members) == [0, 0, 0]
+    assert joined(points, members, valley=0) == [0, 1, 2]
 
 
 @pytest.mark.parametrize(("gap", "expected"), [(1.9, [0, 0]), (3.5, [0, 1])])
 def test_equal_gaussians_have_two_peaks_only_beyond_two_deviations(gap, expected):
-    assert slopes(*on_a_line([0, gap], [5000, 5000])) == expected
+    assert joined(*on_a_line([0, gap], [5000, 5000])) == expected
 
 
 def test_a_bridge_does_not_join_the_peaks_at_its_ends():
     points, _ = on_a_line([0, 5], [4000, 4000])
-    left, _, right = found = slopes(points, np.digitize(points[:, 0], [1.5, 3.5]))
+    left, _, right = found = joined(points, np.digitize(points[:, 0], [1.5, 3.5]))
     assert left != right
     assert len(set(found)) == 2
+
+
+@pytest.mark.parametrize("rows", [600, 30_000])
+@pytest.mark.parametrize("pieces", [2, 3, 7])
+def test_the_pieces_of_a_curve_are_joined_and_two_curves_are_not(pieces, rows):
+    random = np.random.default_rng(0)
+    along, curves = random.uniform(size=rows), np.arange(rows) % 2
+    points = random.normal(0, 0.2, (rows, 8))
+    points[:, :3] += 3 * np.c_[np.cos(np.pi * along), np.sin(np.pi * along), curves]
+    members = pieces * curves + (pieces * along).astype(int)
+    assert joined(points, members) == [0] * pieces + [1] * pieces
+    assert joined(points, members, valley=0) == list(range(2 * pieces))
+
+
+def test_a_gap_parts_a_curve():
+    random = np.random.default_rng(0)
+    along = random.uniform(size=4000)
+    members = (4 * along).astype(int)
+    angles = np.pi * (along + 0.2 * (members > 1))
+    points = 3 * np.c_[np.cos(angles), np.sin(angles)] + random.normal(0, 0.1, (4000, 2))
+    assert joined(points, members) == [0, 0, 1, 1]
+
+
+@pytest.mark.parametrize(("gap", "classes"), [(3, 2), (4, 5)])
+def test_round_classes_in_a_row_are_no_curve(gap, classes):
+    points, _ = on_a_line(gap * np.arange(classes), [2000] * classes)
+    members = np.digitize(points[:, 0], gap * (np.arange(1, classes) - 0.5))
+    assert joined(points, members) == list(range(classes))
 
 
 @pytest.mark.parametrize("times", [1, 20])
