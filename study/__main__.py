@@ -29,8 +29,9 @@ def main(
             experiments.transfer_data()  # Now, and not after hours of tuning.
         for stage in stages or STAGES:
             if stage == "report":
-                click.echo("\n".join(report.tables(out).values()))
-                report.draw(out)
+                tables, figures = report.report(out)
+                click.echo("\n".join(tables.values()))
+                report.save(figures, out)
             else:
                 getattr(study, stage)()
     except (UsageError, RunError) as error:

@@ -83,7 +83,7 @@ class Study:
         recipes = {
             f"{method}-seed{seed}": self._recipe("cifar10", method) | {"seed": seed}
             for seed in self.seeds
-            for method in tuned_methods(self.out, "cifar10")
+            for method in tuned_methods(self.out)
         }
         tasks = {
             name: partial(self._on_cifar10, name, recipes.get(name))
@@ -150,8 +150,8 @@ class Study:
             pool.shutdown(cancel_futures=True)
 
 
-def tuned_methods(out: Path, data: str) -> list[str]:
-    return list(read_yaml(out / "tuning" / data / "sweep.yaml")["cases"])
+def tuned_methods(out: Path) -> list[str]:
+    return list(read_yaml(out / "tuning/cifar10/sweep.yaml")["cases"])
 
 
 def transfer_data() -> list[Dataset]:

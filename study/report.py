@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 
 import sslbench
 from sslbench.reporting.titles import model_title
+from sslbench.result_files import read_result
 from sslbench.runtime.files import make_folder
 from sslbench.runtime.settings import read_yaml
 from sslbench.schema import Model
@@ -25,26 +26,23 @@ _DIGITS = {"top1_k20": "k-NN", "nmi": "k-means", "map": "Retrieval"}
 _BLUE = "#0072b2"
 
 
-def tables(out: Path) -> dict[str, str]:
-    found = {f"tuning on {file.parent.name}": _tuning(file) for file in _searches(out)}
-    if (out / "digits.csv").exists():
-        found["carp"] = _carp(pd.read_csv(out / "digits.csv"))
-    if _has_all_runs(out):
-        records = _records(out)
-        scores = _scores(records, out)
-        found["differences"] = _differences(records)
-        found |= {"costs": _costs(scores), "agreement": _agreement(_ranked(scores))}
-    return found
-
-
-def draw(out: Path) -> None:
+def report(out: Path) -> tuple[dict[str, str], dict[str, Figure]]:
+    """The tables, in Markdown, and the figures, each by its name."""
+    tables = {f"tuning on {file.parent.name}": _tuning(file) for file in _searches(out)}
     figures = {}
     if (out / "digits.csv").exists():
-        figures["carp"] = _carp_figure(pd.read_csv(out / "digits.csv"))
+        runs = pd.read_csv(out / "digits.csv")
+        tables["carp"], figures["carp"] = _carp(runs), _carp_figure(runs)
     if _has_all_runs(out):
         records = _records(out)
-        figures["scores"] = _scores_figure(records)
-        figures["predictors"] = _predictors_figure(_ranked(_scores(records, out)))
+        scores = records.pivot_table("value", "model", "protocol").assign(minutes=_minutes(out))
+        tables["differences"], figures["scores"] = _differences(records), _scores_figure(records)
+        tables["costs"], tables["agreement"] = _costs(scores), _agreement(_ranked(scores))
+        figures["predictors"] = _predictors_figure(_ranked(scores))
+    return tables, figures
+
+
+def save(figures: dict[str, Figure], out: Path) -> None:
     make_folder(out / "figures")
     for name, figure in figures.items():
         figure.savefig(out / f"figures/{name}.png", dpi=130, metadata={"Software": None})
@@ -52,12 +50,12 @@ def draw(out: Path) -> None:
 
 def _has_all_runs(out: Path) -> bool:
     """Whether both baselines are scored, and every tuned method with the same seeds."""
-    done = {file.stem for file in out.glob("transfer/*.json")}
-    seeds = {name.rpartition("-seed")[2] for name in done} - set(BASELINES)
+    files = list(out.glob("transfer/*.json"))
+    seeds = {seed for file in files if (seed := read_result(file).model.seed)}
     if not seeds:
         return False
-    runs = {f"{method}-seed{seed}" for method in tuned_methods(out, "cifar10") for seed in seeds}
-    return done == runs | set(BASELINES)
+    runs = {f"{method}-seed{seed}" for method in tuned_methods(out) for seed in seeds}
+    return {file.stem for file in files} == runs | set(BASELINES)
 
 
 def _searches(out: Path) -> list[Path]:
@@ -116,34 +114,27 @@ def _carp_figure(runs: pd.DataFrame) -> Figure:
 
 def _records(out: Path) -> pd.DataFrame:
     """A row for each model, or group of seeds, and protocol. Differences are from the first."""
-    first = tuned_methods(out, "cifar10")[0]
+    first = tuned_methods(out)[0]
     baseline = first if (out / f"tuned/{first}-seed2.json").exists() else f"{first}-seed1"
     frame = pd.concat(
         sslbench.compare(out / folder, baseline=baseline) for folder in ("tuned", "transfer")
     )
     frame = frame.query("kind != 'run'")
     keys = frame["benchmark"] + " " + frame["dataset"] + " " + frame["metric"]
-    return frame.assign(protocol=keys.map(_PROTOCOLS), model=_names(frame))
-
-
-def _scores(records: pd.DataFrame, out: Path) -> pd.DataFrame:
-    return records.pivot_table("value", "model", "protocol").assign(minutes=_minutes(out))
+    return frame.assign(protocol=keys.map(_PROTOCOLS), model=frame["model"].map(_title))
 
 
 def _minutes(out: Path) -> pd.Series:
     """Each epoch counts with its quickest seed, since other work on a machine only adds time."""
-    epochs = []
-    for file in out.glob("tuned/*-seed*.json"):
-        model = json.loads(file.read_bytes())["model"]
-        method, images = _title(file.stem.rpartition("-seed")[0]), model["budget"]["images"]
-        for record in model["history"]:
-            seconds = images / len(model["history"]) / record["images_per_second"]
-            epochs.append({"model": method, "epoch": record["epoch"], "minutes": seconds / 60})
-    return pd.DataFrame(epochs).groupby(["model", "epoch"])["minutes"].min().groupby("model").sum()
-
-
-def _names(records: pd.DataFrame) -> pd.Series:
-    return records["model"].str.replace(r"-seed\d+$", "", regex=True).map(_title)
+    models = (read_result(file).model for file in out.glob("tuned/*.json"))
+    epochs = pd.DataFrame(
+        {"model": _title(model.name), "images": model.budget.images / len(model.history), **record}
+        for model in models
+        if model.budget and model.history
+        for record in model.history
+    )
+    minutes = epochs["images"] / epochs["images_per_second"] / 60
+    return minutes.groupby([epochs["model"], epochs["epoch"]]).min().groupby("model").sum()
 
 
 def _ranked(scores: pd.DataFrame) -> pd.DataFrame:
@@ -213,6 +204,8 @@ def _predictors_figure(scores: pd.DataFrame) -> Figure:
 
 
 def _title(name: str) -> str:
+    """The proper name of a method, from its own or from that of one of its runs."""
+    name = name.partition("-seed")[0]
     return model_title(name, Model(name=name, source=name))
 
 

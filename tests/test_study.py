@@ -12,6 +12,7 @@ import pandas as pd
 import pytest
 import yaml
 from click.testing import CliRunner
+from scipy.stats import spearmanr
 from sklearn.datasets import load_digits
 
 from sslbench.scoring import open_dataset
@@ -74,9 +75,32 @@ def test_the_leaderboard_fits_a_terminal_with_seeds_grouped(cli, monkeypatch):
 
 
 def test_the_page_has_the_reports_tables():
-    tables = report.tables(Path("results"))
-    assert len(tables) == 6
+    tables, _ = report.report(Path("results"))
+    searches = ["tuning on cifar10", "tuning on digits"]
+    assert list(tables) == [*searches, "carp", "differences", "costs", "agreement"]
     assert [name for name, table in tables.items() if table not in PAGE] == []
+
+
+def test_the_agreement_of_two_protocols_is_spearmans_correlation(recorded):
+    means = []
+    for method in set(experiments.tuned_methods(Path("results"))) - {"supervised"}:
+        runs = [recorded(file) for file in Path("results/tuned").glob(f"{method}-seed*.json")]
+        pairs = [
+            (run["knn", "cifar10"].metrics["top1_k20"], run["kmeans", "cifar10"].metrics["nmi"])
+            for run in runs
+        ]
+        means.append(np.mean([[metric.value for metric in pair] for pair in pairs], axis=0))
+    assert f"\n| k-means | {spearmanr(means).statistic:.2f} |  |" in PAGE
+
+
+@pytest.mark.parametrize("data", ["digits", "cifar10"])
+def test_each_recipe_has_the_settings_of_its_best_trial(data):
+    trials = pd.DataFrame(json.loads(Path(f"results/tuning/{data}/trials.json").read_text()))
+    for method, own in trials.query("state == 'complete'").groupby("method"):
+        recipe = yaml.safe_load(Path(f"results/tuning/{data}/{method}.yaml").read_text())
+        for key, value in own.settings[own.score.idxmax()].items():
+            section, name = key.split(".")
+            assert recipe[section][name] == value, (method, key)
 
 
 def test_the_built_in_recipes_were_written_from_the_searches():
@@ -110,6 +134,10 @@ def test_one_command_runs_a_small_study_and_does_nothing_twice(monkeypatch):
         assert sorted(path.stem for path in Path("mine", folder).glob("*.json")) == names
     model = json.loads(Path("mine/tuned/swav-seed1.json").read_text())["model"]
     assert (model["seed"], model["budget"]["epochs"], model["tuning"]["epochs"]) == (1, 2, 1)
+    recipe = yaml.safe_load(Path("mine/tuning/cifar10/swav.yaml").read_text())
+    config = yaml.safe_load(Path("runs/study/swav-seed1/config.yaml").read_text())
+    for section in ("method", "optimizer"):
+        assert recipe[section].items() <= config[section].items()
     minutes = pytest.approx(model["budget"]["seconds"] / 60, rel=0.02)
     assert report._minutes(Path("mine"))["SwAV"] == minutes
     assert re.search(r"^\| SimCLR \| [\d.]+ \| 1\.00 \|$", first.stdout, re.M)
@@ -119,7 +147,7 @@ def test_one_command_runs_a_small_study_and_does_nothing_twice(monkeypatch):
     assert not Path("runs").exists()
     assert "Give --epochs 2," in CliRunner().invoke(main, [*words, "--epochs=3"]).stderr
     Path("mine/transfer/swav-seed1.json").unlink()
-    assert "agreement" not in report.tables(Path("mine"))
+    assert "agreement" not in report.report(Path("mine"))[0]
 
 
 def test_the_readme_quotes_the_results_beside_miebs(cli):
