@@ -142,7 +142,8 @@ def _links(points: Tensor) -> tuple[Tensor, Tensor]:
 
 def _variances(points: Tensor) -> Tensor:
     """Along the principal axes, largest first."""
-    return torch.linalg.svdvals(points - points.mean(dim=0)).square() / len(points)
+    lengths: Tensor = torch.linalg.svdvals(points - points.mean(dim=0))
+    return lengths.square() / len(points)
 
 
 def _parts(points: Tensor, members: Tensor) -> tuple[Tensor, ...]:
