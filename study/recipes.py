@@ -33,7 +33,8 @@ def tuned_recipes(tuning: Path) -> str:
                     for key, usual in trial["settings"].items()
                     if values[key] != usual
                 }
-                recipe = {"extends": base, **changes, "tuning": winner["tuning"]}
+                record = {key: own for key, own in winner["tuning"].items() if key != "best"}
+                recipe = {"extends": base, **changes, "tuning": record}
                 methods.setdefault(method, {})[f"{base}-{_VERSION}"] = recipe
     return _HEAD + yaml.safe_dump(methods, sort_keys=False, default_flow_style=None, width=100)
 

@@ -200,6 +200,8 @@ def _tuned(tuning: dict[str, Any]) -> list[str]:
         notes.append(
             f"The best {listed(list(map(str, edges)))} lay at the edge of the tuned range."
         )
+    if isinstance(keys := tuning.get("overridden"), list) and keys:
+        notes.append(f"This model was not trained with the tuned {listed(list(map(str, keys)))}.")
     return notes
 
 

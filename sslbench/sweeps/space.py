@@ -141,6 +141,9 @@ def search_space(declared: Mapping[str, Any], usual: Mapping[str, Any]) -> dict[
     for key in declared:
         if key in _NOT_TUNED or key.partition(".")[0] in _NOT_TUNED:
             raise UsageError(f"{key} is the same in every trial. Set it under train.")
+        setting, _, last = key.rpartition(".")
+        if setting in usual:
+            raise UsageError(f"The range of {setting} has {last}. Give low and high, or times.")
         if key not in usual:
             raise unknown_setting(key, list(usual))
     return {k: Axis.of(k, own, usual[k]) for k, own in declared.items() if own is not None}

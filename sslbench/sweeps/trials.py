@@ -8,7 +8,7 @@ import copy
 import logging
 import shutil
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -32,7 +32,7 @@ from sslbench.data.dataset import UNLABELED, Dataset, Split
 from sslbench.data.splitting import held_out
 from sslbench.encoders.encoder import Encoder
 from sslbench.encoders.extraction import Extractor, Request
-from sslbench.runtime.errors import Diverged, UsageError
+from sslbench.runtime.errors import Diverged, Interrupted, UsageError
 from sslbench.runtime.files import make_folder, write_text
 from sslbench.runtime.log import logger
 from sslbench.runtime.settings import merge
@@ -152,7 +152,7 @@ class Study:
         return trials
 
     def run_next(self, count: int, device: torch.device) -> bool:
-        """Do one of the first ``count`` trials. False if all are finished or in other hands."""
+        """Do one of the first ``count`` trials. False if none can be started now."""
         make_folder(self.folder)
         with FileLock(self.folder / ".lock"):
             if not (claimed := self._claim(count)):
@@ -163,6 +163,10 @@ class Study:
         try:
             with _only_warnings():
                 self._train(trial, device)
+        except Interrupted as stop:
+            raise Interrupted(
+                "Stopped. Run the same command to go on.", stop.signal_number
+            ) from None
         finally:
             lock.release()
         title, last = TITLES[self.validation.criterion], max(trial.scores, default=0)
@@ -176,6 +180,8 @@ class Study:
         for number in range(1, count + 1):
             if number in trials and trials[number].state != "running":
                 continue
+            if number not in trials and self._awaits_step(trials.values()):
+                return None
             with suppress(Timeout):
                 lock = FileLock(self.folder / f".{number}.lock")
                 lock.acquire(timeout=0)
@@ -185,6 +191,11 @@ class Study:
                     self._save(trials.setdefault(number, Trial(number=number, settings=settings)))
                 return trials[number], lock
         return None
+
+    def _awaits_step(self, trials: Iterable[Trial]) -> bool:
+        """A step follows from the scores before it, so it must not depend on the number of jobs."""
+        steps = 1 + 2 * len(self.space)
+        return any(trial.state == "running" and trial.number <= steps for trial in trials)
 
     def _draw(self, number: int, earlier: Sequence[Trial]) -> dict[str, Any]:
         """Settings that cannot be trained, or that were tried already, cost no trial."""

@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -115,7 +116,11 @@ def work_on(folder: Path, job: int, device: str) -> None:
     content, chosen = validate(TuneFile, read_yaml(folder / "jobs.yaml")), distributed.start(device)
     studies = _studies(content, folder, chosen, is_recorded=False)
     first = job % len(studies)
-    _work(studies[first:] + studies[:first], content.trials, chosen)
+    while True:
+        _work(studies[first:] + studies[:first], content.trials, chosen)
+        if all(len(study.trials()) >= content.trials for study in studies):
+            return
+        time.sleep(1)  # The next trials wait for a step that another job is taking.
 
 
 def _work(studies: Sequence[Study], trials: int, device: torch.device) -> None:
@@ -149,7 +154,8 @@ def _studies(
     spaces = {plugins.canonical_name("method", name): own for name, own in content.space.items()}
     if strays := spaces.keys() - {*methods}:
         raise UsageError(
-            f"space has {min(strays)}, which is not among the methods. Add or remove it."
+            f"space has {min(strays)}, which is not among the methods. Put each range under its "
+            f"method, as in '{content.methods[0]}: {{optimizer.lr: {{times: 4}}}}'."
         )
     names = [plain_name(method.rpartition(":")[2].lower()) for method in methods]
     if len({*names}) < len(names):
@@ -173,6 +179,7 @@ def _studies(
         space = search_space(declared | declared_ranges(spaces.get(method) or {}), usual)
         if not space:
             raise UsageError(f"{name} has no setting left to tune. Give it some under space.")
+        check(fixed, {key: axis.nearest(usual[key]) for key, axis in space.items()})
         own = folder / name, fixed, space, usual, partial(check, fixed), validation
         studies.append(Study(name, *own, content.seed, content.prune))
         runs.append(run)
@@ -197,10 +204,10 @@ def _require_same(study: Study, run: Run, is_recorded: bool) -> None:
     # A setting that a later release adds is no change.
     keys = [key for key in before | now if key in before or key.startswith("the range")]
     if changed := [key for key in keys if before.get(key) != now.get(key)]:
-        key = changed[0]
+        key = "the data" if "the data" in changed else changed[0]  # Settings follow from the data.
         raise UsageError(
             f"{study.folder} holds trials in which {key} was {before.get(key)}, and it is now "
-            f"{now.get(key)}. Choose another folder with --runs, or delete that one."
+            f"{now.get(key)}. Give this search folders of its own, with --runs and --out."
         )
     if is_recorded:
         write_text(file, json.dumps(now, indent=1))
@@ -269,6 +276,8 @@ def _recipe(study: Study, trials: Sequence[Trial], best: Trial) -> dict[str, Any
         score=criterion,
         settings=tuple(study.space),
         at_edge=tuple(filter(edges.get, edges)),
+        best=tuple(best.settings[key] for key in study.space),
     )
     fixed = {key: value for key, value in study.fixed.items() if key != "seed"}
-    return merge(fixed, best.settings, {"tuning": record.model_dump(mode="json")})
+    tuning = record.model_dump(mode="json", exclude_unset=True)
+    return merge(fixed, best.settings, {"tuning": tuning})

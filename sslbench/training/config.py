@@ -8,7 +8,7 @@ from typing import Any, Generic, Literal, TypeVar
 
 import torch
 import yaml
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, JsonValue, NonNegativeInt, PositiveFloat, PositiveInt
 
 from sslbench.data.dataset import Dataset, Images
 from sslbench.data.settings import ReadSettings
@@ -67,6 +67,8 @@ class Tuning(Settings):
         score: what was maximised on held-out training images.
         settings: those that were searched.
         at_edge: those of them whose best value lay at the edge of its range.
+        best: the winning value of each of them.
+        overridden: those of them to which this run gives another value.
     """
 
     trials: PositiveInt
@@ -77,6 +79,8 @@ class Tuning(Settings):
     score: str
     settings: tuple[str, ...] = ()
     at_edge: tuple[str, ...] = ()
+    best: tuple[JsonValue, ...] = ()
+    overridden: tuple[str, ...] = ()
 
 
 class TrainConfig(Settings, Generic[MethodConfigT]):

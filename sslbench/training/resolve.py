@@ -2,8 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,7 +12,6 @@ import torch
 from torch import nn
 
 from sslbench.data.dataset import Dataset
-from sslbench.data.settings import FIRST_READER, ReadSettings
 from sslbench.data.sources import Data, default_training_data, read_dataset
 from sslbench.encoders.backbones import BackboneSettings, build_backbone
 from sslbench.encoders.encoder import Encoder, digest_module, list_layers, refuse_other_layers
@@ -35,6 +33,13 @@ from sslbench.training.config import (
     tuned_recipe,
 )
 from sslbench.training.method import Method
+from sslbench.training.resuming import (
+    portable_experiment,
+    read_settings,
+    require_same_recipe,
+    require_same_run,
+    training_set,
+)
 from sslbench.training.run_folder import RunFolder
 from sslbench.training.training_set import TrainingSet
 
@@ -127,9 +132,9 @@ def resolve(
     method = plugins.load("method", objects.method or reference, Method)
 
     source = _data_source(given, announce=True) if objects.data is None else objects.data
-    read = _reading(given, saved, folder)
+    read = read_settings(given, saved, folder)
     opening = partial(
-        _training_set, partial(open_data, source, read), method, saved, folder, skip_corrupt
+        training_set, partial(open_data, source, read), method, saved, folder, skip_corrupt
     )
     data = once_per_machine(opening) if objects.data is None else opening()
     recipe = str(
@@ -154,18 +159,10 @@ def resolve(
         "recipe": recipe,
     }
     if before:
-        _refuse_changes(folder, _portable(before), _portable(merge(before, identity)))
+        require_same_recipe(folder, before, merge(before, identity))
     config = validate(config_type(method), merge(defaults, given, identity))
     if saved:
-        # The precision may change, to get a run past an overflow.
-        earlier = _experiment(validate(type(config), before)) | {"precision": config.precision}
-        _refuse_changes(folder, earlier, _experiment(config))
-        if (count := saved["setup"]["processes"]) != processes:
-            raise UsageError(
-                f"Cannot resume {folder.path} on {processes} process(es): it was trained on "
-                f"{count}, and each has state of its own. Launch {count}, or "
-                f"{_starting_anew(folder)}."
-            )
+        require_same_run(folder, saved, config, processes)
     most = images_that_fit(
         config, method.choose_views(config.method, config.views.crops), objects.backbone, device
     )
@@ -177,6 +174,7 @@ def resolve(
     if "optimizer.warmup_epochs" not in flatten(given):
         config = _with_warmup_that_ends(config)
     changed = _changes_to_recipe(config, defaults)
+    config = _noting_overrides(config, defaults, changed)
     config = config.model_copy(update={"accumulation": plan.accumulation})
     kinds: list[type] = [method]
     start, layers = data.id, {}
@@ -258,47 +256,6 @@ def _default_folder(asked: dict[str, Any], objects: Objects) -> Path:
     return Path("runs", plain_name(f"{method}-{data}{seed}"))
 
 
-def _reading(
-    given: dict[str, Any], saved: dict[str, Any] | None, folder: RunFolder
-) -> ReadSettings:
-    """A resumed run may gain a setting for an image that needs it, but none may change."""
-    read = validate(ReadSettings, given.get("read") or {}, "read.")
-    if saved and saved.get("is_first_reader", True):
-        _refuse_changes(folder, {}, flatten(read.chosen, "read."))
-        return FIRST_READER
-    if saved:
-        before = {f"read.{k}": v for k, v in saved["config"]["read"].items() if v is not None}
-        now = flatten(read.chosen, "read.")
-        _refuse_changes(folder, before, {key: now.get(key) for key in before})
-    return read
-
-
-def _training_set(
-    open_data: Callable[..., Dataset],
-    method: type[Method],
-    saved: dict[str, Any] | None,
-    folder: RunFolder,
-    skip_corrupt: bool,
-) -> TrainingSet:
-    # A run that began with every image keeps their rows, even if some are skipped from now on.
-    for leaves_out in dict.fromkeys([skip_corrupt and not saved, skip_corrupt]):
-        with suppress(UsageError) if leaves_out != skip_corrupt else nullcontext():
-            dataset = open_data(skip_corrupt=leaves_out).check_labels(method.needs_labels)
-            if "train" not in dataset.splits:
-                raise UsageError(f"{dataset.name} has no training images. Give other --data.")
-            if saved is None:
-                return TrainingSet.of(dataset, method.needs_labels)
-            if data := TrainingSet.resumed(dataset, method.needs_labels, saved, skip_corrupt):
-                return data
-    assert saved is not None
-    raise UsageError(
-        f"Cannot resume {folder.path}: the data in {dataset.location or dataset.name} is not what "
-        f"it was trained on ({saved['setup']['images']:,} images from {saved['config']['data']}). "
-        "Restore that, add --skip-corrupt if it had that or if a few files are damaged, or "
-        f"{_starting_anew(folder)}."
-    )
-
-
 def _with_warmup_that_ends(config: Config) -> Config:
     """A recipe's warm-up is meant for its own length, and a short run may never leave it."""
     if config.optimizer.warmup_epochs < config.epochs:
@@ -312,30 +269,19 @@ def _with_warmup_that_ends(config: Config) -> Config:
     return config.model_copy(update={"optimizer": optimizer})
 
 
-def _portable(values: Mapping[str, Any]) -> dict[str, Any]:
-    """The method and the recipe, which decide what the other settings mean."""
-    name = Path(str(flatten(values).get("method.name"))).name
-    return {"method.name": name, "recipe": values.get("recipe")}
-
-
-def _experiment(config: Config) -> dict[str, Any]:
-    return config.experiment() | _portable(config.model_dump())
-
-
-def _refuse_changes(folder: RunFolder, before: dict[str, Any], now: dict[str, Any]) -> None:
-    differing = [key for key in now | before if before.get(key) != now.get(key)]
-    changes = [f"{key} was {before.get(key)}, and is now {now.get(key)}" for key in differing]
-    if changes:
-        raise UsageError(
-            f"Cannot resume {folder.path} with other settings: {'; '.join(changes)}. Drop the "
-            f"change, or {_starting_anew(folder)}."
-        )
-
-
-def _starting_anew(folder: RunFolder) -> str:
-    weights = f" and --init {folder.checkpoint}" if folder.checkpoint.exists() else ""
-    same = " (it adapts them, unless you name a --recipe)" if weights else ""
-    return f"start a new run with another --out{weights}{same}"
+def _noting_overrides(config: Config, recipe: dict[str, Any], changed: dict[str, Any]) -> Config:
+    """A built-in recipe's record has no values, since they may follow the size of the data."""
+    if not (record := config.tuning):
+        return config
+    keys = []
+    if record.best:
+        values = flatten(config.model_dump(mode="json"))
+        pairs = zip(record.settings, record.best, strict=False)
+        keys = [key for key, best in pairs if values.get(key) != best]
+    elif recipe.get("tuning"):
+        keys = [key for key in record.settings if key in changed]
+    noted = record.model_copy(update={"overridden": tuple(keys)})
+    return config.model_copy(update={"tuning": noted})
 
 
 def _changes_to_recipe(config: Config, defaults: dict[str, Any]) -> dict[str, Any]:
@@ -353,6 +299,8 @@ def _group(config: Config, changed: dict[str, Any], data_id: str, processes: int
     """Readable where it can be, and made unique by a hash of everything but the seed."""
     words = [config.method.name.rpartition(":")[2]]
     words += [f"{key.rpartition('.')[2]}={Path(str(v)).name}" for key, v in changed.items()][:3]
-    facts = json.dumps([_experiment(config) | {"seed": None}, data_id, processes], sort_keys=True)
+    facts = json.dumps(
+        [portable_experiment(config) | {"seed": None}, data_id, processes], sort_keys=True
+    )
     unique = hashlib.sha256(facts.encode()).hexdigest()
     return f"{' '.join(words)} #{unique[:6]}"

@@ -19,7 +19,7 @@ from sslbench.runtime.errors import Interrupted, RunError, UsageError
 from sslbench.scoring import open_dataset
 from sslbench.sweeps.grid import expand, read_sweep
 from sslbench.sweeps.space import Axis
-from sslbench.sweeps.trials import Validation
+from sslbench.sweeps.trials import Study, Validation
 
 TRAIN = {"data": "few.npz", "recipe": "tiny", "epochs": 1, "batch_size": 20}
 FILE = {"methods": ["carp", "simclr"], "train": TRAIN, "trials": 3}
@@ -66,7 +66,12 @@ def test_a_recipe_goes_to_train_and_sweep_and_results_record_it(cli, recorded):
     [file] = sslbench.evaluate("run", data="few.npz", suite="knn")
     tuning = json.loads(file.read_text())["model"]["tuning"]
     assert (tuning["trials"], tuning["score"], tuning["settings"]) == (3, "knn", list(best))
-    assert "Tuned in 3 trials of 1 epoch," in cli("compare", file).stdout
+    shown = cli("compare", file).stdout
+    assert "Tuned in 3 trials of 1 epoch," in shown
+    assert "not trained with" not in shown
+    other = sslbench.train(config="recipes/search/carp.yaml", set={"optimizer.lr": 0.7})
+    [file] = sslbench.evaluate(other, data="few.npz", suite="knn")
+    assert "not trained with the tuned optimizer.lr." in cli("compare", file).stdout
     assert cli("sweep", "recipes/search/sweep.yaml", "--dry-run").stdout.count("to do") == 6
     own = read_sweep(Path(), {"grid": {"config": ["recipes/search/carp.yaml"], "seed": [1]}})
     assert expand(own, {})["carp-seed1"]["optimizer"]["lr"] == best["optimizer.lr"]
@@ -106,12 +111,14 @@ def test_a_stopped_search_ends_as_a_whole_one_and_can_grow(monkeypatch):
         return score(*arguments)
 
     monkeypatch.setattr(Validation, "score", stopping)
-    with pytest.raises(Interrupted):
+    with pytest.raises(Interrupted, match="Run the same command"):
         sslbench.tune(file | {"trials": 2})
     assert trials(sslbench.tune(file)) == whole
     assert len(calls) == 12
     with pytest.raises(UsageError, match="epochs was 1, and it is now 2"):
         sslbench.tune(file, set={"epochs": 2})
+    with pytest.raises(UsageError, match=r"the data was .* --runs and --out"):
+        sslbench.tune(file, data="digits", set={"batch_size": 30})
 
 
 def test_a_trial_below_the_median_is_pruned_and_never_wins(monkeypatch):
@@ -180,6 +187,21 @@ def test_jobs_share_the_trials(capsys):
     assert all(line.startswith("job ") for line in told)
 
 
+def test_no_trial_starts_beside_a_step_but_draws_go_side_by_side(monkeypatch):
+    train, beside = Study._train, {}
+
+    def with_another_job(study, trial, device):
+        if trial.number not in beside:
+            beside[trial.number] = None
+            beside[trial.number] = study.run_next(5, device)
+        train(study, trial, device)
+
+    monkeypatch.setattr(Study, "_train", with_another_job)
+    space = {"simclr": {"method.temperature": None}}
+    sslbench.tune(FILE | {"methods": "simclr", "trials": 5, "space": space})
+    assert beside == {1: False, 2: False, 3: False, 4: True, 5: False}
+
+
 @pytest.mark.parametrize("name", plugins.registered("method"))
 def test_every_method_declares_a_space_that_fits_it(name, capsys):
     recipe = "tiny-vit" if plugins.load("method", name, sslbench.Method).needs_vit else "tiny"
@@ -198,6 +220,9 @@ def test_every_method_declares_a_space_that_fits_it(name, capsys):
         ({"space": {"carp": {"optimizer.rl": [1, 2]}}}, "optimizer.lr"),
         ({"space": {"carp": {"optimizer.lr": {"low": 2, "high": 1}}}}, "low below high"),
         ({"space": {"carp": {"optimizer.lr": 2}}}, "a list or a range"),
+        ({"space": {"carp": {"optimizer.lr": {"min": 1, "max": 2}}}}, "Give low and high"),
+        ({"space": {"optimizer.lr": {"times": 2}}}, "under its method"),
+        ({"space": {"simclr": {"method.temperature": {"low": -1, "high": 0}}}}, "temperature"),
         ({"trails": 3}, "trials"),
     ],
 )

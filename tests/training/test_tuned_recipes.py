@@ -43,6 +43,16 @@ def test_a_tuned_recipe_is_its_searchs_winner(file):
 def test_flags_alone_take_the_tuned_recipe():
     found = config(sslbench.train("swav", data="digits", **STEP))
     assert (found["recipe"], found["tuning"]["data"]) == ("tiny-v2", "digits")
+    assert not found["tuning"]["overridden"]
+
+
+@pytest.mark.parametrize(
+    ("method", "key"), [("swav", "optimizer.lr"), ("sela-v2", "method.temperature")]
+)
+def test_a_run_records_the_tuned_values_that_it_lacks_also_when_resumed(method, key):
+    sslbench.train(method, data="digits", **STEP | {"set": STEP["set"] | {key: 0.3}})
+    found = config(sslbench.train(out="run", resume=True, max_steps=2))
+    assert list(found["tuning"]["overridden"]) == [key]
 
 
 def test_a_config_that_names_no_recipe_gives_the_run_that_it_gave(capsys):
