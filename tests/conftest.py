@@ -1,6 +1,7 @@
 """Fixtures for the whole suite."""
 
 import gc
+import json
 import os
 import subprocess
 import sys
@@ -134,23 +135,25 @@ def scored(recorded):
 
 
 @pytest.fixture(scope="session")
-def torchrun():
-    """`torchrun(folder, script)` runs it there on two gloo processes, and expects success."""
+def two_ranks(tmp_path_factory):
+    """`two_ranks(folder, script)` runs it there on two gloo processes, and expects success."""
+    one_thread = {"OMP_NUM_THREADS": "1"}
+    with subprocess.Popen(
+        [sys.executable, Path(__file__).with_name("two_ranks.py")],
+        env=os.environ | one_thread,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    ) as launcher:
 
-    def launch(folder, *words):
-        launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-        done = subprocess.run(
-            [sys.executable, *launcher, "--nproc-per-node=2", *words],
-            cwd=folder,
-            env=os.environ | {"SSLBENCH_CACHE": str(folder / "cache"), "OMP_NUM_THREADS": "1"},
-            capture_output=True,
-            text=True,
-            timeout=600,
-        )
-        assert done.returncode == 0, done.stderr
-        return done
+        def launch(folder, script):
+            log = tmp_path_factory.mktemp("ranks") / "output.txt"
+            environment = os.environ | one_thread | {"SSLBENCH_CACHE": str(folder / "cache")}
+            job = {"folder": folder, "script": script, "environment": environment, "log": log}
+            print(json.dumps(job, default=str), file=launcher.stdin, flush=True)
+            assert launcher.stdout.readline() == "True\n", log.read_text()
 
-    return launch
+        yield launch
 
 
 @pytest.hookimpl(optionalhook=True)

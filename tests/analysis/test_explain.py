@@ -208,7 +208,7 @@ def test_mistakes_are_refused_before_any_work(photos, cli, monkeypatch, words, m
     assert "Extracting" not in run.stderr
 
 
-def test_two_processes_write_what_one_does(faulty, torchrun):
+def test_two_processes_write_what_one_does(faulty, two_ranks):
     Path("both.py").write_text(
         "import sslbench, timm, torch\n"
         "torch.manual_seed(0)\n"
@@ -217,7 +217,7 @@ def test_two_processes_write_what_one_does(faulty, torchrun):
         "sslbench.explain(['pixels', vit], data='./photos', out='two', set=small)\n"
         "sslbench.embed('pixels', data='./photos', out='two.csv')\n"
     )
-    torchrun(Path.cwd(), "both.py")
+    two_ranks(Path.cwd(), "both.py")
     sslbench.explain("pixels", data=faulty, out="one", set=NO_MAP)
     for name in ("predictions.csv", "duplicates.csv", "suspect_labels.csv"):
         assert Path("two", name).read_text() == Path("one", name).read_text()

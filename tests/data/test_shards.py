@@ -4,6 +4,8 @@ import io
 import json
 import os
 import shutil
+import subprocess
+import sys
 import tarfile
 from pathlib import Path
 
@@ -124,14 +126,15 @@ def test_a_stopped_run_on_shards_ends_as_one_on_folders(samples, in_folders, wri
     torch.testing.assert_close(weights(resumed), weights(whole), rtol=0, atol=0)
 
 
-def test_two_processes_train_on_shards_as_on_folders(samples, in_folders, torchrun, tmp_path):
+def test_under_torchrun_shards_train_as_folders_do(samples, in_folders, tmp_path):
     as_tars(samples)
     Path("both.py").write_text(
         "import sslbench\n"
         "for data in ('set', 'clean'):\n"
         f"    sslbench.train(data=f'./{{data}}', out=f'runs/{{data}}', set={SMALL}, **{QUICK})\n"
     )
-    torchrun(tmp_path, "both.py")
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    subprocess.run([*torchrun, "--local-addr=127.0.0.1", "both.py"], check=True, timeout=600)
     ours, theirs = (weights(f"runs/{data}/checkpoint.pth") for data in ("set", "clean"))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 

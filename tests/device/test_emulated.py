@@ -227,14 +227,14 @@ def test_explain_finds_what_the_cpu_does(on_device, digits):
         assert Path(f"device/{table}.csv").read_text() == Path(f"cpu/{table}.csv").read_text()
 
 
-def test_two_processes_take_one_processs_step_in_few_exchanges(digits, torchrun):
+def test_two_processes_take_one_processs_step_in_few_exchanges(digits, two_ranks):
     views = {"size": 32, "local_size": 16, "local_views": 2}
     changes = {"backbone.arch": "resnet18", "precision": "fp64", "batch_size": 8, "views": views}
     run = training(
         "carp", digits / "digits.npz", changes | {"runtime.probe_images": 0}, max_steps=3
     )
     Path("runs.pickle").write_bytes(pickle.dumps([run]))
-    torchrun(Path.cwd(), HERE / "scenarios.py")
+    two_ranks(Path.cwd(), HERE / "scenarios.py")
     for rank in range(2):
         [steps] = pickle.loads(Path(f"{rank}.pickle").read_bytes())
         assert waits(steps[2:]) == []  # DDP sorts its buckets in the second step.

@@ -29,13 +29,13 @@ except sslbench.UsageError as error:
 
 
 def test_two_processes_share_an_odd_number_of_images_and_score_as_one(
-    photos, toy, recorded, torchrun
+    photos, toy, recorded, two_ranks
 ):
     photos("own", train=17, test=3)  # 51 images make three chunks, and 9 leave one process idle.
     (photos("broken", train=9, test=1) / "train/class2/8.png").write_text("no image")
     torch.save(toy(), "toy.pt")
     Path("two.py").write_text(SCRIPT)
-    torchrun(Path.cwd(), "two.py")
+    two_ranks(Path.cwd(), "two.py")
 
     one, two = recorded(*evaluate(toy(), data="own", device="cpu")), recorded("two.json")
     assert one.keys() == two.keys()

@@ -1,6 +1,6 @@
 """The golden steps of PCL, MIRA, CoKe and OBoW, on this process's share of each batch.
 
-Each function gives its outputs under the golden file's names. Under torchrun, this file saves them
+Each function gives its outputs under the golden file's names. On two processes, it saves them
 as RANK.pt, and then trains the runs of job.pt.
 """
 

@@ -115,11 +115,11 @@ def runs(noise):
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory, golden_case, torchrun, runs):
-    folder = tmp_path_factory.mktemp("torchrun")
+def folder(tmp_path_factory, golden_case, two_ranks, runs):
+    folder = tmp_path_factory.mktemp("ranks")
     cases = {name: dict(golden_case(name, torch.float64)) for name in FILES}
     torch.save({"golden": cases, "runs": list(runs.values())}, folder / "job.pt")
-    torchrun(folder, SCRIPT)
+    two_ranks(folder, SCRIPT)
     return folder
 
 

@@ -1,4 +1,4 @@
-"""Two gloo processes under torchrun, against one."""
+"""Two gloo processes, against one."""
 
 import os
 import runpy
@@ -23,8 +23,8 @@ def cases(golden_case):
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory, cases, methods, arguments, torchrun):
-    folder, runs = tmp_path_factory.mktemp("torchrun"), []
+def folder(tmp_path_factory, cases, methods, arguments, two_ranks):
+    folder, runs = tmp_path_factory.mktemp("ranks"), []
     for method in methods:
         settings = {"accumulation": 2} if method == "carp" else {}
         runs += [
@@ -33,7 +33,7 @@ def folder(tmp_path_factory, cases, methods, arguments, torchrun):
             arguments(method, settings, out=f"{method}-resumed", resume=True),
         ]
     torch.save({"golden": cases, "runs": runs}, folder / "job.pt")
-    torchrun(folder, SCRIPT)
+    two_ranks(folder, SCRIPT)
     return folder
 
 

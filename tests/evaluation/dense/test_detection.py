@@ -152,7 +152,7 @@ def test_fine_tuning_is_plain_sgd_and_then_finds_batch_norms_statistics(tmp_path
     torch.testing.assert_close(tuned.layers[1].running_var, variance)
 
 
-def test_two_processes_train_what_one_does_and_score_a_detector(voc, torchrun, tmp_path, recorded):
+def test_two_processes_train_what_one_does_and_score_a_detector(voc, two_ranks, tmp_path, recorded):
     voc("set")
     Path("two.py").write_text(
         f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r})\n"
@@ -162,7 +162,7 @@ def test_two_processes_train_what_one_does_and_score_a_detector(voc, torchrun, t
         "tuned = FineTuning(**REGRESSION).run(CPU, Path('.'))\n"
         "torch.save(tuned.state_dict(), f'rank{os.environ[\"RANK\"]}.pt')\n"
     )
-    torchrun(tmp_path, "two.py")
+    two_ranks(tmp_path, "two.py")
     alone = FineTuning(**REGRESSION).run(CPU, tmp_path / "alone").state_dict()
     for rank in (0, 1):
         torch.testing.assert_close(torch.load(f"rank{rank}.pt"), alone)

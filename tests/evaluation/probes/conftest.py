@@ -12,7 +12,7 @@ from sslbench.evaluation.probes import fitting
 
 @pytest.fixture(scope="session")
 def toy():
-    """The functions of toy.py, which is also the script that torchrun starts."""
+    """The functions of toy.py, which is also the script that two processes run."""
     return SimpleNamespace(**runpy.run_path(str(Path(__file__).with_name("toy.py"))))
 
 

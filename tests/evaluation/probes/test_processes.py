@@ -5,10 +5,10 @@ import torch
 
 
 @pytest.fixture(scope="module")
-def results(tmp_path_factory, torchrun):
+def results(tmp_path_factory, two_ranks):
     """What two gloo processes make of toy.py. Batches of 13 and 301 test images split unevenly."""
-    folder = tmp_path_factory.mktemp("torchrun")
-    torchrun(folder, Path(__file__).with_name("toy.py"))
+    folder = tmp_path_factory.mktemp("ranks")
+    two_ranks(folder, Path(__file__).with_name("toy.py"))
     return torch.load(folder / "results.pt")
 
 

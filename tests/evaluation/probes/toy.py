@@ -1,4 +1,4 @@
-"""Tiny images and a tiny network. As a script, it is one process of the torchrun test."""
+"""Tiny images and a tiny network. As a script, it is one of two processes."""
 
 import os
 import signal
