@@ -1,6 +1,6 @@
 """What the rows work on: real images, synthetic stand-ins, and the product's own recipes."""
 
-import tarfile
+import shutil
 from collections.abc import Mapping, Sequence
 from itertools import cycle, product
 from pathlib import Path
@@ -42,8 +42,7 @@ def photo_folder(options: Options) -> Path:
     """The flower photos, in ``{train,val}/CLASS``."""
     if options.small:
         return write_jpegs(options.folder / "photos", 16, (120, 90))
-    with tarfile.open(_real(options, "photos/flowers10.tar")) as archive:
-        archive.extractall(options.folder, filter="data")
+    shutil.unpack_archive(_real(options, "photos/flowers10.tar"), options.folder)
     return options.folder / "flowers10"
 
 

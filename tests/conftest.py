@@ -3,9 +3,9 @@
 import gc
 import json
 import os
+import shutil
 import subprocess
 import sys
-import tarfile
 import tempfile
 from pathlib import Path
 
@@ -105,8 +105,7 @@ def real_data():
 def flowers(real_data, tmp_path_factory):
     """800 photos in flowers10/{train,val}/CLASS/."""
     folder = tmp_path_factory.mktemp("photos")
-    with tarfile.open(real_data("photos/flowers10.tar")) as archive:
-        archive.extractall(folder, filter="data")
+    shutil.unpack_archive(real_data("photos/flowers10.tar"), folder)
     return folder / "flowers10"
 
 

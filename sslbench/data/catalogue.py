@@ -1,7 +1,7 @@
 """The named datasets: where each is looked for, what it should hold, and how it is fetched."""
 
 import shutil
-import tarfile
+import sys
 import zipfile
 import zlib
 from functools import cache
@@ -15,6 +15,11 @@ from sslbench.runtime.errors import RunError, UsageError
 from sslbench.runtime.files import PARTIAL_SUFFIX, data_root, make_folder
 from sslbench.runtime.log import logger
 from sslbench.runtime.settings import Settings, read_yaml
+
+if sys.version_info >= (3, 11, 4):
+    import tarfile
+else:  # Debian 12's Python cannot refuse a member that points outside the folder.
+    from backports import tarfile  # type: ignore[no-redef, unused-ignore]
 
 _ARCHIVES = (".tar", ".tar.gz", ".tgz", ".zip")
 
@@ -167,7 +172,11 @@ def fetch_extras(entry: Entry, folder: Path) -> None:
 def _unpack(archive: Path, folder: Path) -> None:
     logger.info(f"Unpacking {archive.name}")
     try:
-        shutil.unpack_archive(archive, folder, filter=None if archive.suffix == ".zip" else "data")
+        if archive.suffix == ".zip":
+            shutil.unpack_archive(archive, folder)
+        else:
+            with tarfile.open(archive) as opened:
+                opened.extractall(folder, filter="data")
     except tarfile.FilterError as error:
         raise RunError(f"{archive} would write outside its folder: {error}. Remove it.") from error
     except (shutil.ReadError, tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError) as error:

@@ -6,7 +6,6 @@ import json
 import os
 import pickle
 import shutil
-import tarfile
 from argparse import Namespace
 from pathlib import Path
 from pkgutil import resolve_name
@@ -449,8 +448,7 @@ def stand_ins(folder, names):
 
 
 def unpack(archive, folder):
-    with tarfile.open(archive) as opened:
-        opened.extractall(folder, filter="data")
+    shutil.unpack_archive(archive, folder)
 
 
 def test_real_voc07_images(root, real_data):

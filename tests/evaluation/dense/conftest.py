@@ -1,7 +1,7 @@
 """Small datasets with masks and boxes, in each layout."""
 
 import json
-import tarfile
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -110,8 +110,7 @@ def truth():
 @pytest.fixture(scope="session")
 def unpacked(real_data, tmp_path_factory):
     def unpack(name):
-        with tarfile.open(real_data(name)) as archive:
-            archive.extractall(folder := tmp_path_factory.mktemp("real"), filter="data")
+        shutil.unpack_archive(real_data(name), folder := tmp_path_factory.mktemp("real"))
         return folder
 
     return unpack
