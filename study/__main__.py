@@ -6,9 +6,9 @@ import click
 
 from sslbench import RunError, UsageError
 from sslbench.runtime.log import log_to_stderr
-from study import experiments, report
+from study import experiments, images, report
 
-STAGES = ("tune", "carp", "cifar10", "report")
+STAGES = ("images", "tune", "carp", "cifar10", "report")
 
 
 @click.command()
@@ -24,15 +24,18 @@ def main(
     """Do what is left of these stages of the study, by default all. results/README.md has more."""
     log_to_stderr()
     study = experiments.Study(out, runs, range(1, seeds + 1), epochs, jobs)
+    stages = stages or STAGES
     try:
-        if not stages or "cifar10" in stages:
+        if "images" in stages:
+            images.prepare()
+        if "cifar10" in stages:
             experiments.transfer_data()  # Now, and not after hours of tuning.
-        for stage in stages or STAGES:
+        for stage in stages:
             if stage == "report":
                 tables, figures = report.report(out)
                 click.echo("\n".join(tables.values()))
                 report.save(figures, out)
-            else:
+            elif stage != "images":
                 getattr(study, stage)()
     except (UsageError, RunError) as error:
         raise click.ClickException(str(error)) from error

@@ -77,7 +77,7 @@ def metric_title(score: Score, metric: str) -> str:
 def model_title(name: str, model: Model) -> str:
     """The name, with the proper name of the model's method where it starts with that method."""
     titles: dict[str, str] = _declared("method")
-    if name == model.source and not model.group:
+    if name == (model.source or "").partition(":")[0] and not model.group:
         return titles.get(name, name)
     if release := RELEASES.get(model.release or ""):
         title = release.description.partition(",")[0]

@@ -86,6 +86,7 @@ def test_metrics(benchmark, metric, title):
         ("before", {"release": "dino-800ep"}, "before"),
         ("pixels", {"source": "pixels"}, "Raw pixels"),
         ("pixels", {"source": "pixels.pth"}, "pixels"),
+        ("random", {"source": "random:resnet-narrow"}, "Random"),
     ],
 )
 def test_a_name_changes_only_where_the_file_says_that_it_is_the_methods(name, fields, title):
