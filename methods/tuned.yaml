@@ -2,10 +2,10 @@
 carp:
   cpu-v2:
     extends: cpu
-    optimizer.lr: 2.0
+    method.prototypes: 512
     tuning:
       trials: 10
-      pruned: 5
+      pruned: 2
       diverged: 0
       epochs: 3
       data: cifar10
@@ -27,7 +27,6 @@ carp:
 carl:
   cpu-v2:
     extends: cpu
-    method.prototypes: 15
     method.start_kl_weight: 3.17
     tuning:
       trials: 10
@@ -52,8 +51,10 @@ carl:
 swav:
   cpu-v2:
     extends: cpu
-    method.prototypes: 200
+    optimizer.lr: 2.0
+    method.prototypes: 400
     method.temperature: 0.159
+    method.epsilon: 0.0721
     tuning:
       trials: 10
       pruned: 2
@@ -65,12 +66,11 @@ swav:
       at_edge: []
   tiny-v2:
     extends: tiny
-    optimizer.lr: 2.0
+    optimizer.lr: 4.0
     method.temperature: 0.317
-    method.epsilon: 0.0721
     tuning:
       trials: 10
-      pruned: 3
+      pruned: 2
       diverged: 0
       epochs: 30
       data: digits
@@ -80,11 +80,10 @@ swav:
 deepcluster-v2:
   cpu-v2:
     extends: cpu
-    method.prototypes: {per_image: 0.1, least: 2, most: 512}
-    method.temperature: 0.159
+    method.prototypes: {per_image: 0.2, least: 2, most: 1024}
     tuning:
       trials: 10
-      pruned: 4
+      pruned: 3
       diverged: 0
       epochs: 3
       data: cifar10
@@ -93,8 +92,33 @@ deepcluster-v2:
       at_edge: []
   tiny-v2:
     extends: tiny
-    optimizer.lr: 2.0
-    method.temperature: 0.159
+    optimizer.lr: 0.555
+    method.prototypes: {per_image: 0.4, least: 2, most: 256}
+    method.temperature: 0.285
+    tuning:
+      trials: 10
+      pruned: 3
+      diverged: 0
+      epochs: 30
+      data: digits
+      score: retrieval
+      settings: [optimizer.lr, method.prototypes, method.temperature]
+      at_edge: [method.prototypes]
+sela-v2:
+  cpu-v2:
+    extends: cpu
+    method.prototypes: {per_image: 0.2, least: 2, most: 1024}
+    tuning:
+      trials: 10
+      pruned: 3
+      diverged: 0
+      epochs: 3
+      data: cifar10
+      score: knn
+      settings: [optimizer.lr, method.prototypes, method.temperature]
+      at_edge: []
+  tiny-v2:
+    extends: tiny
     tuning:
       trials: 10
       pruned: 5
@@ -104,36 +128,9 @@ deepcluster-v2:
       score: retrieval
       settings: [optimizer.lr, method.prototypes, method.temperature]
       at_edge: []
-sela-v2:
-  cpu-v2:
-    extends: cpu
-    optimizer.lr: 2.0
-    method.prototypes: {per_image: 0.1, least: 2, most: 512}
-    method.temperature: 0.159
-    tuning:
-      trials: 10
-      pruned: 4
-      diverged: 0
-      epochs: 3
-      data: cifar10
-      score: knn
-      settings: [optimizer.lr, method.prototypes, method.temperature]
-      at_edge: []
-  tiny-v2:
-    extends: tiny
-    tuning:
-      trials: 10
-      pruned: 3
-      diverged: 0
-      epochs: 30
-      data: digits
-      score: retrieval
-      settings: [optimizer.lr, method.prototypes, method.temperature]
-      at_edge: []
 pcl-v2:
   cpu-v2:
     extends: cpu
-    optimizer.lr: 2.0
     tuning:
       trials: 10
       pruned: 6
@@ -145,12 +142,12 @@ pcl-v2:
       at_edge: []
   tiny-v2:
     extends: tiny
-    optimizer.lr: 0.5
+    method.prototypes: {per_image: 0.03, least: 2, most: 16}
     method.temperature: 0.317
     method.teacher_momentum: 0.97
     tuning:
       trials: 10
-      pruned: 2
+      pruned: 1
       diverged: 0
       epochs: 30
       data: digits
@@ -160,10 +157,12 @@ pcl-v2:
 mira:
   cpu-v2:
     extends: cpu
+    optimizer.lr: 4.0
     method.teacher_temperature: 0.142
+    method.teacher_momentum: 0.7
     tuning:
       trials: 10
-      pruned: 5
+      pruned: 4
       diverged: 0
       epochs: 3
       data: cifar10
@@ -172,12 +171,12 @@ mira:
       at_edge: []
   tiny-v2:
     extends: tiny
-    method.prototypes: 128
+    method.prototypes: 256
     method.teacher_temperature: 0.142
     method.teacher_momentum: 0.9
     tuning:
       trials: 10
-      pruned: 3
+      pruned: 2
       diverged: 0
       epochs: 30
       data: digits
@@ -191,7 +190,7 @@ coke:
     method.prototypes: {per_image: 0.06, least: 4, most: 128}
     tuning:
       trials: 10
-      pruned: 3
+      pruned: 5
       diverged: 0
       epochs: 3
       data: cifar10
@@ -200,10 +199,11 @@ coke:
       at_edge: []
   tiny-v2:
     extends: tiny
-    method.prototypes: {per_image: 0.03, least: 4, most: 8}
+    optimizer.lr: 0.5
+    method.prototypes: {per_image: 0.06, least: 4, most: 32}
     tuning:
       trials: 10
-      pruned: 4
+      pruned: 2
       diverged: 0
       epochs: 30
       data: digits
@@ -213,8 +213,6 @@ coke:
 obow:
   cpu-v2:
     extends: cpu
-    method.prototypes: {per_image: 0.25, least: 16, most: 256}
-    method.inverse_temperature: 15.9
     tuning:
       trials: 10
       pruned: 4
@@ -227,6 +225,7 @@ obow:
   tiny-v2:
     extends: tiny
     optimizer.lr: 0.5
+    method.prototypes: {per_image: 0.25, least: 16, most: 128}
     tuning:
       trials: 10
       pruned: 3
@@ -239,11 +238,9 @@ obow:
 dino:
   cpu-v2:
     extends: cpu
-    optimizer.lr: 0.5
-    method.teacher_momentum: 0.97
     tuning:
       trials: 10
-      pruned: 5
+      pruned: 6
       diverged: 0
       epochs: 3
       data: cifar10
@@ -253,10 +250,11 @@ dino:
   tiny-v2:
     extends: tiny
     optimizer.lr: 2.0
-    method.prototypes: 512
+    method.prototypes: 1024
+    method.teacher_momentum: 0.97
     tuning:
       trials: 10
-      pruned: 4
+      pruned: 3
       diverged: 0
       epochs: 30
       data: digits
@@ -266,7 +264,6 @@ dino:
 simclr:
   cpu-v2:
     extends: cpu
-    optimizer.lr: 2.0
     tuning:
       trials: 10
       pruned: 6
@@ -278,7 +275,7 @@ simclr:
       at_edge: []
   tiny-v2:
     extends: tiny
-    optimizer.lr: 2.0
+    optimizer.lr: 4.0
     method.temperature: 0.794
     tuning:
       trials: 10
@@ -292,11 +289,10 @@ simclr:
 supervised:
   cpu-v2:
     extends: cpu
-    optimizer.lr: 4.62
-    optimizer.weight_decay: 0.000621
+    optimizer.lr: 4.0
     tuning:
       trials: 10
-      pruned: 5
+      pruned: 6
       diverged: 0
       epochs: 3
       data: cifar10
@@ -305,10 +301,11 @@ supervised:
       at_edge: []
   tiny-v2:
     extends: tiny
-    optimizer.lr: 2.0
+    optimizer.lr: 3.25
+    optimizer.weight_decay: 0.000821
     tuning:
       trials: 10
-      pruned: 6
+      pruned: 4
       diverged: 0
       epochs: 30
       data: digits
@@ -318,10 +315,11 @@ supervised:
 ibot:
   tiny-vit-v2:
     extends: tiny-vit
-    method.prototypes: 512
+    method.prototypes: 128
+    method.teacher_temperature: 0.0136
     tuning:
       trials: 10
-      pruned: 4
+      pruned: 2
       diverged: 0
       epochs: 30
       data: digits
@@ -331,6 +329,7 @@ ibot:
 msn:
   tiny-vit-v2:
     extends: tiny-vit
+    optimizer.lr: 0.001
     method.prototypes: 128
     method.temperature: 0.159
     tuning:

@@ -3,7 +3,7 @@ recipe: cpu
 epochs: 3
 method:
   name: carl
-  prototypes: 15
+  prototypes: 30
   start_kl_weight: 3.17
 optimizer:
   lr: 1.0
@@ -19,3 +19,7 @@ tuning:
   - method.prototypes
   - method.start_kl_weight
   at_edge: []
+  best:
+  - 1.0
+  - 30
+  - 3.17

@@ -3,14 +3,14 @@ recipe: cpu
 epochs: 3
 method:
   name: carp
-  prototypes: 1024
+  prototypes: 512
   block_size: 64
   teacher_momentum: 0.9
 optimizer:
-  lr: 2.0
+  lr: 1.0
 tuning:
   trials: 10
-  pruned: 5
+  pruned: 2
   diverged: 0
   epochs: 3
   data: cifar10
@@ -21,3 +21,8 @@ tuning:
   - method.block_size
   - method.teacher_momentum
   at_edge: []
+  best:
+  - 1.0
+  - 512
+  - 64
+  - 0.9

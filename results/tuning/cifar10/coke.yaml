@@ -10,7 +10,7 @@ optimizer:
   lr: 2.0
 tuning:
   trials: 10
-  pruned: 3
+  pruned: 5
   diverged: 0
   epochs: 3
   data: cifar10
@@ -21,3 +21,8 @@ tuning:
   - method.temperature
   - method.label_weight
   at_edge: []
+  best:
+  - 2.0
+  - 128
+  - 0.2
+  - 0.5

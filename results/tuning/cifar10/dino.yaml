@@ -5,12 +5,12 @@ method:
   name: dino
   prototypes: 1024
   teacher_temperature: 0.07
-  teacher_momentum: 0.97
+  teacher_momentum: 0.9
 optimizer:
-  lr: 0.5
+  lr: 1.0
 tuning:
   trials: 10
-  pruned: 5
+  pruned: 6
   diverged: 0
   epochs: 3
   data: cifar10
@@ -21,3 +21,8 @@ tuning:
   - method.teacher_temperature
   - method.teacher_momentum
   at_edge: []
+  best:
+  - 1.0
+  - 1024
+  - 0.07
+  - 0.9

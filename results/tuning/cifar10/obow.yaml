@@ -3,8 +3,8 @@ recipe: cpu
 epochs: 3
 method:
   name: obow
-  prototypes: 256
-  inverse_temperature: 15.9
+  prototypes: 512
+  inverse_temperature: 10.0
   teacher_momentum: 0.9
 optimizer:
   lr: 1.0
@@ -21,3 +21,8 @@ tuning:
   - method.inverse_temperature
   - method.teacher_momentum
   at_edge: []
+  best:
+  - 1.0
+  - 512
+  - 10.0
+  - 0.9

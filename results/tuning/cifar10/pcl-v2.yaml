@@ -7,7 +7,7 @@ method:
   temperature: 0.2
   teacher_momentum: 0.99
 optimizer:
-  lr: 2.0
+  lr: 1.0
 tuning:
   trials: 10
   pruned: 6
@@ -21,3 +21,8 @@ tuning:
   - method.temperature
   - method.teacher_momentum
   at_edge: []
+  best:
+  - 1.0
+  - 128
+  - 0.2
+  - 0.99

@@ -3,13 +3,13 @@ recipe: cpu
 epochs: 3
 method:
   name: sela-v2
-  prototypes: 512
-  temperature: 0.159
+  prototypes: 1024
+  temperature: 0.1
 optimizer:
-  lr: 2.0
+  lr: 1.0
 tuning:
   trials: 10
-  pruned: 4
+  pruned: 3
   diverged: 0
   epochs: 3
   data: cifar10
@@ -19,3 +19,7 @@ tuning:
   - method.prototypes
   - method.temperature
   at_edge: []
+  best:
+  - 1.0
+  - 1024
+  - 0.1

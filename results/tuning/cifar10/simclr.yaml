@@ -5,7 +5,7 @@ method:
   name: simclr
   temperature: 0.2
 optimizer:
-  lr: 2.0
+  lr: 1.0
 tuning:
   trials: 10
   pruned: 6
@@ -17,3 +17,6 @@ tuning:
   - optimizer.lr
   - method.temperature
   at_edge: []
+  best:
+  - 1.0
+  - 0.2

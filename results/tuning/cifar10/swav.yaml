@@ -3,11 +3,11 @@ recipe: cpu
 epochs: 3
 method:
   name: swav
-  prototypes: 200
+  prototypes: 400
   temperature: 0.159
-  epsilon: 0.05
+  epsilon: 0.0721
 optimizer:
-  lr: 1.0
+  lr: 2.0
 tuning:
   trials: 10
   pruned: 2
@@ -21,3 +21,8 @@ tuning:
   - method.temperature
   - method.epsilon
   at_edge: []
+  best:
+  - 2.0
+  - 400
+  - 0.159
+  - 0.0721

@@ -5,14 +5,14 @@ cases:
     epochs: 3
     method:
       name: carp
-      prototypes: 1024
+      prototypes: 512
       block_size: 64
       teacher_momentum: 0.9
     optimizer:
-      lr: 2.0
+      lr: 1.0
     tuning:
       trials: 10
-      pruned: 5
+      pruned: 2
       diverged: 0
       epochs: 3
       data: cifar10
@@ -23,13 +23,18 @@ cases:
       - method.block_size
       - method.teacher_momentum
       at_edge: []
+      best:
+      - 1.0
+      - 512
+      - 64
+      - 0.9
   carl:
     data: ./cifar10
     recipe: cpu
     epochs: 3
     method:
       name: carl
-      prototypes: 15
+      prototypes: 30
       start_kl_weight: 3.17
     optimizer:
       lr: 1.0
@@ -45,17 +50,21 @@ cases:
       - method.prototypes
       - method.start_kl_weight
       at_edge: []
+      best:
+      - 1.0
+      - 30
+      - 3.17
   swav:
     data: ./cifar10
     recipe: cpu
     epochs: 3
     method:
       name: swav
-      prototypes: 200
+      prototypes: 400
       temperature: 0.159
-      epsilon: 0.05
+      epsilon: 0.0721
     optimizer:
-      lr: 1.0
+      lr: 2.0
     tuning:
       trials: 10
       pruned: 2
@@ -69,19 +78,24 @@ cases:
       - method.temperature
       - method.epsilon
       at_edge: []
+      best:
+      - 2.0
+      - 400
+      - 0.159
+      - 0.0721
   deepcluster-v2:
     data: ./cifar10
     recipe: cpu
     epochs: 3
     method:
       name: deepcluster-v2
-      prototypes: 512
-      temperature: 0.159
+      prototypes: 1024
+      temperature: 0.1
     optimizer:
       lr: 1.0
     tuning:
       trials: 10
-      pruned: 4
+      pruned: 3
       diverged: 0
       epochs: 3
       data: cifar10
@@ -91,19 +105,23 @@ cases:
       - method.prototypes
       - method.temperature
       at_edge: []
+      best:
+      - 1.0
+      - 1024
+      - 0.1
   sela-v2:
     data: ./cifar10
     recipe: cpu
     epochs: 3
     method:
       name: sela-v2
-      prototypes: 512
-      temperature: 0.159
+      prototypes: 1024
+      temperature: 0.1
     optimizer:
-      lr: 2.0
+      lr: 1.0
     tuning:
       trials: 10
-      pruned: 4
+      pruned: 3
       diverged: 0
       epochs: 3
       data: cifar10
@@ -113,6 +131,10 @@ cases:
       - method.prototypes
       - method.temperature
       at_edge: []
+      best:
+      - 1.0
+      - 1024
+      - 0.1
   pcl-v2:
     data: ./cifar10
     recipe: cpu
@@ -123,7 +145,7 @@ cases:
       temperature: 0.2
       teacher_momentum: 0.99
     optimizer:
-      lr: 2.0
+      lr: 1.0
     tuning:
       trials: 10
       pruned: 6
@@ -137,6 +159,11 @@ cases:
       - method.temperature
       - method.teacher_momentum
       at_edge: []
+      best:
+      - 1.0
+      - 128
+      - 0.2
+      - 0.99
   mira:
     data: ./cifar10
     recipe: cpu
@@ -145,12 +172,12 @@ cases:
       name: mira
       prototypes: 100
       teacher_temperature: 0.142
-      teacher_momentum: 0.9
+      teacher_momentum: 0.7
     optimizer:
-      lr: 1.0
+      lr: 4.0
     tuning:
       trials: 10
-      pruned: 5
+      pruned: 4
       diverged: 0
       epochs: 3
       data: cifar10
@@ -161,6 +188,11 @@ cases:
       - method.teacher_temperature
       - method.teacher_momentum
       at_edge: []
+      best:
+      - 4.0
+      - 100
+      - 0.142
+      - 0.7
   coke:
     data: ./cifar10
     recipe: cpu
@@ -174,7 +206,7 @@ cases:
       lr: 2.0
     tuning:
       trials: 10
-      pruned: 3
+      pruned: 5
       diverged: 0
       epochs: 3
       data: cifar10
@@ -185,14 +217,19 @@ cases:
       - method.temperature
       - method.label_weight
       at_edge: []
+      best:
+      - 2.0
+      - 128
+      - 0.2
+      - 0.5
   obow:
     data: ./cifar10
     recipe: cpu
     epochs: 3
     method:
       name: obow
-      prototypes: 256
-      inverse_temperature: 15.9
+      prototypes: 512
+      inverse_temperature: 10.0
       teacher_momentum: 0.9
     optimizer:
       lr: 1.0
@@ -209,6 +246,11 @@ cases:
       - method.inverse_temperature
       - method.teacher_momentum
       at_edge: []
+      best:
+      - 1.0
+      - 512
+      - 10.0
+      - 0.9
   dino:
     data: ./cifar10
     recipe: cpu
@@ -217,12 +259,12 @@ cases:
       name: dino
       prototypes: 1024
       teacher_temperature: 0.07
-      teacher_momentum: 0.97
+      teacher_momentum: 0.9
     optimizer:
-      lr: 0.5
+      lr: 1.0
     tuning:
       trials: 10
-      pruned: 5
+      pruned: 6
       diverged: 0
       epochs: 3
       data: cifar10
@@ -233,6 +275,11 @@ cases:
       - method.teacher_temperature
       - method.teacher_momentum
       at_edge: []
+      best:
+      - 1.0
+      - 1024
+      - 0.07
+      - 0.9
   simclr:
     data: ./cifar10
     recipe: cpu
@@ -241,7 +288,7 @@ cases:
       name: simclr
       temperature: 0.2
     optimizer:
-      lr: 2.0
+      lr: 1.0
     tuning:
       trials: 10
       pruned: 6
@@ -253,6 +300,9 @@ cases:
       - optimizer.lr
       - method.temperature
       at_edge: []
+      best:
+      - 1.0
+      - 0.2
   supervised:
     data: ./cifar10
     recipe: cpu
@@ -260,11 +310,11 @@ cases:
     method:
       name: supervised
     optimizer:
-      lr: 4.62
-      weight_decay: 0.000621
+      lr: 4.0
+      weight_decay: 1.0e-06
     tuning:
       trials: 10
-      pruned: 5
+      pruned: 6
       diverged: 0
       epochs: 3
       data: cifar10
@@ -273,6 +323,9 @@ cases:
       - optimizer.lr
       - optimizer.weight_decay
       at_edge: []
+      best:
+      - 4.0
+      - 1.0e-06
 grid:
   seed:
   - 0

@@ -18,3 +18,7 @@ tuning:
   - method.prototypes
   - method.start_kl_weight
   at_edge: []
+  best:
+  - 1.0
+  - 32
+  - 2.0

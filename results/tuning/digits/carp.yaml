@@ -20,3 +20,8 @@ tuning:
   - method.block_size
   - method.teacher_momentum
   at_edge: []
+  best:
+  - 2.0
+  - 256
+  - 32
+  - 0.7

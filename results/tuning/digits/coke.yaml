@@ -1,15 +1,15 @@
 data: digits
 method:
   name: coke
-  prototypes: 8
+  prototypes: 32
   temperature: 0.2
   label_weight: 0.5
 recipe: tiny
 optimizer:
-  lr: 1.0
+  lr: 0.5
 tuning:
   trials: 10
-  pruned: 4
+  pruned: 2
   diverged: 0
   epochs: 30
   data: digits
@@ -20,3 +20,8 @@ tuning:
   - method.temperature
   - method.label_weight
   at_edge: []
+  best:
+  - 0.5
+  - 32
+  - 0.2
+  - 0.5

@@ -1,14 +1,14 @@
 data: digits
 method:
   name: deepcluster-v2
-  prototypes: 32
-  temperature: 0.159
+  prototypes: 256
+  temperature: 0.285
 recipe: tiny
 optimizer:
-  lr: 2.0
+  lr: 0.555
 tuning:
   trials: 10
-  pruned: 5
+  pruned: 3
   diverged: 0
   epochs: 30
   data: digits
@@ -17,4 +17,9 @@ tuning:
   - optimizer.lr
   - method.prototypes
   - method.temperature
-  at_edge: []
+  at_edge:
+  - method.prototypes
+  best:
+  - 0.555
+  - 256
+  - 0.285

@@ -1,15 +1,15 @@
 data: digits
 method:
   name: ibot
-  prototypes: 512
-  teacher_temperature: 0.02
+  prototypes: 128
+  teacher_temperature: 0.0136
   teacher_momentum: 0.7
 recipe: tiny-vit
 optimizer:
   lr: 0.002
 tuning:
   trials: 10
-  pruned: 4
+  pruned: 2
   diverged: 0
   epochs: 30
   data: digits
@@ -20,3 +20,8 @@ tuning:
   - method.teacher_temperature
   - method.teacher_momentum
   at_edge: []
+  best:
+  - 0.002
+  - 128
+  - 0.0136
+  - 0.7

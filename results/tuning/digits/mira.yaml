@@ -1,7 +1,7 @@
 data: digits
 method:
   name: mira
-  prototypes: 128
+  prototypes: 256
   teacher_temperature: 0.142
   teacher_momentum: 0.9
 recipe: tiny
@@ -9,7 +9,7 @@ optimizer:
   lr: 1.0
 tuning:
   trials: 10
-  pruned: 3
+  pruned: 2
   diverged: 0
   epochs: 30
   data: digits
@@ -20,3 +20,8 @@ tuning:
   - method.teacher_temperature
   - method.teacher_momentum
   at_edge: []
+  best:
+  - 1.0
+  - 256
+  - 0.142
+  - 0.9

@@ -6,7 +6,7 @@ method:
   teacher_momentum: 0.9
 recipe: tiny-vit
 optimizer:
-  lr: 0.002
+  lr: 0.001
 tuning:
   trials: 10
   pruned: 5
@@ -20,3 +20,8 @@ tuning:
   - method.temperature
   - method.teacher_momentum
   at_edge: []
+  best:
+  - 0.001
+  - 128
+  - 0.159
+  - 0.9

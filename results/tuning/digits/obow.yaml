@@ -1,7 +1,7 @@
 data: digits
 method:
   name: obow
-  prototypes: 256
+  prototypes: 128
   inverse_temperature: 10.0
   teacher_momentum: 0.9
 recipe: tiny
@@ -20,3 +20,8 @@ tuning:
   - method.inverse_temperature
   - method.teacher_momentum
   at_edge: []
+  best:
+  - 0.5
+  - 128
+  - 10.0
+  - 0.9

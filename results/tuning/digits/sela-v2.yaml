@@ -8,7 +8,7 @@ optimizer:
   lr: 1.0
 tuning:
   trials: 10
-  pruned: 3
+  pruned: 5
   diverged: 0
   epochs: 30
   data: digits
@@ -18,3 +18,7 @@ tuning:
   - method.prototypes
   - method.temperature
   at_edge: []
+  best:
+  - 1.0
+  - 32
+  - 0.1

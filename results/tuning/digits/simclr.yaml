@@ -4,7 +4,7 @@ method:
   temperature: 0.794
 recipe: tiny
 optimizer:
-  lr: 2.0
+  lr: 4.0
 tuning:
   trials: 10
   pruned: 6
@@ -16,3 +16,6 @@ tuning:
   - optimizer.lr
   - method.temperature
   at_edge: []
+  best:
+  - 4.0
+  - 0.794

@@ -3,11 +3,11 @@ method:
   name: supervised
 recipe: tiny
 optimizer:
-  lr: 2.0
-  weight_decay: 1.0e-06
+  lr: 3.25
+  weight_decay: 0.000821
 tuning:
   trials: 10
-  pruned: 6
+  pruned: 4
   diverged: 0
   epochs: 30
   data: digits
@@ -16,3 +16,6 @@ tuning:
   - optimizer.lr
   - optimizer.weight_decay
   at_edge: []
+  best:
+  - 3.25
+  - 0.000821

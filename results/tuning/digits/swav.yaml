@@ -3,13 +3,13 @@ method:
   name: swav
   prototypes: 64
   temperature: 0.317
-  epsilon: 0.0721
+  epsilon: 0.05
 recipe: tiny
 optimizer:
-  lr: 2.0
+  lr: 4.0
 tuning:
   trials: 10
-  pruned: 3
+  pruned: 2
   diverged: 0
   epochs: 30
   data: digits
@@ -20,3 +20,8 @@ tuning:
   - method.temperature
   - method.epsilon
   at_edge: []
+  best:
+  - 4.0
+  - 64
+  - 0.317
+  - 0.05

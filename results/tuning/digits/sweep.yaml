@@ -22,6 +22,11 @@ cases:
       - method.block_size
       - method.teacher_momentum
       at_edge: []
+      best:
+      - 2.0
+      - 256
+      - 32
+      - 0.7
   carl:
     data: digits
     method:
@@ -43,16 +48,47 @@ cases:
       - method.prototypes
       - method.start_kl_weight
       at_edge: []
+      best:
+      - 1.0
+      - 32
+      - 2.0
   swav:
     data: digits
     method:
       name: swav
       prototypes: 64
       temperature: 0.317
-      epsilon: 0.0721
+      epsilon: 0.05
     recipe: tiny
     optimizer:
-      lr: 2.0
+      lr: 4.0
+    tuning:
+      trials: 10
+      pruned: 2
+      diverged: 0
+      epochs: 30
+      data: digits
+      score: retrieval
+      settings:
+      - optimizer.lr
+      - method.prototypes
+      - method.temperature
+      - method.epsilon
+      at_edge: []
+      best:
+      - 4.0
+      - 64
+      - 0.317
+      - 0.05
+  deepcluster-v2:
+    data: digits
+    method:
+      name: deepcluster-v2
+      prototypes: 256
+      temperature: 0.285
+    recipe: tiny
+    optimizer:
+      lr: 0.555
     tuning:
       trials: 10
       pruned: 3
@@ -64,17 +100,21 @@ cases:
       - optimizer.lr
       - method.prototypes
       - method.temperature
-      - method.epsilon
-      at_edge: []
-  deepcluster-v2:
+      at_edge:
+      - method.prototypes
+      best:
+      - 0.555
+      - 256
+      - 0.285
+  sela-v2:
     data: digits
     method:
-      name: deepcluster-v2
+      name: sela-v2
       prototypes: 32
-      temperature: 0.159
+      temperature: 0.1
     recipe: tiny
     optimizer:
-      lr: 2.0
+      lr: 1.0
     tuning:
       trials: 10
       pruned: 5
@@ -87,18 +127,23 @@ cases:
       - method.prototypes
       - method.temperature
       at_edge: []
-  sela-v2:
+      best:
+      - 1.0
+      - 32
+      - 0.1
+  pcl-v2:
     data: digits
     method:
-      name: sela-v2
-      prototypes: 32
-      temperature: 0.1
+      name: pcl-v2
+      prototypes: 16
+      temperature: 0.317
+      teacher_momentum: 0.97
     recipe: tiny
     optimizer:
       lr: 1.0
     tuning:
       trials: 10
-      pruned: 3
+      pruned: 1
       diverged: 0
       epochs: 30
       data: digits
@@ -107,14 +152,48 @@ cases:
       - optimizer.lr
       - method.prototypes
       - method.temperature
+      - method.teacher_momentum
       at_edge: []
-  pcl-v2:
+      best:
+      - 1.0
+      - 16
+      - 0.317
+      - 0.97
+  mira:
     data: digits
     method:
-      name: pcl-v2
+      name: mira
+      prototypes: 256
+      teacher_temperature: 0.142
+      teacher_momentum: 0.9
+    recipe: tiny
+    optimizer:
+      lr: 1.0
+    tuning:
+      trials: 10
+      pruned: 2
+      diverged: 0
+      epochs: 30
+      data: digits
+      score: retrieval
+      settings:
+      - optimizer.lr
+      - method.prototypes
+      - method.teacher_temperature
+      - method.teacher_momentum
+      at_edge: []
+      best:
+      - 1.0
+      - 256
+      - 0.142
+      - 0.9
+  coke:
+    data: digits
+    method:
+      name: coke
       prototypes: 32
-      temperature: 0.317
-      teacher_momentum: 0.97
+      temperature: 0.2
+      label_weight: 0.5
     recipe: tiny
     optimizer:
       lr: 0.5
@@ -129,59 +208,18 @@ cases:
       - optimizer.lr
       - method.prototypes
       - method.temperature
-      - method.teacher_momentum
-      at_edge: []
-  mira:
-    data: digits
-    method:
-      name: mira
-      prototypes: 128
-      teacher_temperature: 0.142
-      teacher_momentum: 0.9
-    recipe: tiny
-    optimizer:
-      lr: 1.0
-    tuning:
-      trials: 10
-      pruned: 3
-      diverged: 0
-      epochs: 30
-      data: digits
-      score: retrieval
-      settings:
-      - optimizer.lr
-      - method.prototypes
-      - method.teacher_temperature
-      - method.teacher_momentum
-      at_edge: []
-  coke:
-    data: digits
-    method:
-      name: coke
-      prototypes: 8
-      temperature: 0.2
-      label_weight: 0.5
-    recipe: tiny
-    optimizer:
-      lr: 1.0
-    tuning:
-      trials: 10
-      pruned: 4
-      diverged: 0
-      epochs: 30
-      data: digits
-      score: retrieval
-      settings:
-      - optimizer.lr
-      - method.prototypes
-      - method.temperature
       - method.label_weight
       at_edge: []
+      best:
+      - 0.5
+      - 32
+      - 0.2
+      - 0.5
   obow:
     data: digits
     method:
       name: obow
-      prototypes: 256
+      prototypes: 128
       inverse_temperature: 10.0
       teacher_momentum: 0.9
     recipe: tiny
@@ -200,19 +238,24 @@ cases:
       - method.inverse_temperature
       - method.teacher_momentum
       at_edge: []
+      best:
+      - 0.5
+      - 128
+      - 10.0
+      - 0.9
   dino:
     data: digits
     method:
       name: dino
-      prototypes: 512
+      prototypes: 1024
       teacher_temperature: 0.07
-      teacher_momentum: 0.9
+      teacher_momentum: 0.97
     recipe: tiny
     optimizer:
       lr: 2.0
     tuning:
       trials: 10
-      pruned: 4
+      pruned: 3
       diverged: 0
       epochs: 30
       data: digits
@@ -223,19 +266,24 @@ cases:
       - method.teacher_temperature
       - method.teacher_momentum
       at_edge: []
+      best:
+      - 2.0
+      - 1024
+      - 0.07
+      - 0.97
   ibot:
     data: digits
     method:
       name: ibot
-      prototypes: 512
-      teacher_temperature: 0.02
+      prototypes: 128
+      teacher_temperature: 0.0136
       teacher_momentum: 0.7
     recipe: tiny-vit
     optimizer:
       lr: 0.002
     tuning:
       trials: 10
-      pruned: 4
+      pruned: 2
       diverged: 0
       epochs: 30
       data: digits
@@ -246,6 +294,11 @@ cases:
       - method.teacher_temperature
       - method.teacher_momentum
       at_edge: []
+      best:
+      - 0.002
+      - 128
+      - 0.0136
+      - 0.7
   msn:
     data: digits
     method:
@@ -255,7 +308,7 @@ cases:
       teacher_momentum: 0.9
     recipe: tiny-vit
     optimizer:
-      lr: 0.002
+      lr: 0.001
     tuning:
       trials: 10
       pruned: 5
@@ -269,6 +322,11 @@ cases:
       - method.temperature
       - method.teacher_momentum
       at_edge: []
+      best:
+      - 0.001
+      - 128
+      - 0.159
+      - 0.9
   simclr:
     data: digits
     method:
@@ -276,7 +334,7 @@ cases:
       temperature: 0.794
     recipe: tiny
     optimizer:
-      lr: 2.0
+      lr: 4.0
     tuning:
       trials: 10
       pruned: 6
@@ -288,17 +346,20 @@ cases:
       - optimizer.lr
       - method.temperature
       at_edge: []
+      best:
+      - 4.0
+      - 0.794
   supervised:
     data: digits
     method:
       name: supervised
     recipe: tiny
     optimizer:
-      lr: 2.0
-      weight_decay: 1.0e-06
+      lr: 3.25
+      weight_decay: 0.000821
     tuning:
       trials: 10
-      pruned: 6
+      pruned: 4
       diverged: 0
       epochs: 30
       data: digits
@@ -307,6 +368,9 @@ cases:
       - optimizer.lr
       - optimizer.weight_decay
       at_edge: []
+      best:
+      - 3.25
+      - 0.000821
 grid:
   seed:
   - 0
