@@ -33,6 +33,7 @@ def tuned_recipes(tuning: Path) -> str:
                     for key, usual in trial["settings"].items()
                     if values[key] != usual
                 }
+                # A count may follow the data here, so the recipe itself says what was best.
                 record = {key: own for key, own in winner["tuning"].items() if key != "best"}
                 recipe = {"extends": base, **changes, "tuning": record}
                 methods.setdefault(method, {})[f"{base}-{_VERSION}"] = recipe

@@ -62,7 +62,8 @@ def test_every_method_ran_with_three_seeds_after_its_search():
         own = [tuned[f"{method}-seed{seed}"] for seed in (1, 2, 3)]
         assert len({model["group"] for model in own}) == 1
         for model in own:
-            assert (model["tuning"], model["budget"]["epochs"]) == (recipe["tuning"], 14)
+            assert model["tuning"] == recipe["tuning"] | {"overridden": []}
+            assert model["budget"]["epochs"] == 14
             assert model["sha256"] == transfer[model["name"]]["sha256"]
 
 

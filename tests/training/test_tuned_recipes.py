@@ -37,6 +37,7 @@ def test_a_tuned_recipe_is_its_searchs_winner(file):
         flatten(recipe_values(kind, winner["recipe"] + suffix, images)) for suffix in ("", "-v2")
     )
     changes = {key: value for key, value in best.items() if value != first[key]}
+    assert winner["tuning"].pop("best") == list(best.values())
     assert tuned == untuned | changes | flatten({"tuning": winner["tuning"]})
 
 
