@@ -72,7 +72,7 @@ def test_six_methods_are_one_table_that_states_its_protocol(typeset, pdflatex, r
     for told in ("at temperature 0.07", "10 spherical clusters", "5 fits", "for 14 epochs"):
         assert told in text
     assert "Overall k-NN k-means SVM Retrieval detection Rank" in text
-    assert re.search(r"DeepCluster-v2 ?c 34\.7 4\.6 51\.0", text)
+    assert re.search(r"DeepCluster-v2 ?b 34\.7 4\.6 51\.0", text)
     for options in ("12pt", "twocolumn"):
         assert "AFTER" in pdflatex(paper(options))
     assert r"\newlabel{tab:table}{{1}" in Path("paper.aux").read_text()
