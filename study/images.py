@@ -1,11 +1,11 @@
 """The study's subsets, drawn from the public datasets into the working folder."""
 
-import tarfile
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
 
+from sslbench.data.catalogue import unpack
 from sslbench.runtime.downloads import download
 from sslbench.runtime.errors import UsageError
 from sslbench.runtime.files import data_root, make_folder
@@ -54,17 +54,12 @@ def _write_cifar10(folder: Path, rng: np.random.Generator) -> None:
 
 
 def _write_flowers(folder: Path, rng: np.random.Generator) -> None:
-    places = {}
+    file = download(_FLOWERS_URL, data_root() / "17flowers.tgz", md5=_FLOWERS_MD5)
+    unpack(file, staging := folder.parent)
     for title, first in _FIRST_PHOTO.items():
         for turn, number in enumerate(first + rng.permutation(_FLOWERS_PER_CLASS)):
-            split = "train" if turn < _FLOWERS_TO_TRAIN else "val"
-            places[f"jpg/image_{number:04}.jpg"] = folder / split / title
-    file = download(_FLOWERS_URL, data_root() / "17flowers.tgz", md5=_FLOWERS_MD5)
-    try:
-        with tarfile.open(file) as archive:
-            # In the archive's order, since going back unzips it anew.
-            for member in sorted(map(archive.getmember, places), key=lambda own: own.offset):
-                make_folder(place := places[member.name])
-                (place / Path(member.name).name).write_bytes(archive.extractfile(member).read())
-    except (tarfile.TarError, EOFError, KeyError) as error:
-        raise UsageError(f"{file} is damaged ({error}). Remove it, and run this again.") from error
+            photo = staging / f"jpg/image_{number:04}.jpg"
+            if not photo.exists():
+                raise UsageError(f"{file} lacks {photo.name}. Remove it, and run this again.")
+            make_folder(place := folder / ("train" if turn < _FLOWERS_TO_TRAIN else "val") / title)
+            photo.rename(place / photo.name)

@@ -154,7 +154,7 @@ def fetch(entry: Entry) -> None:
                 make_folder(staging / "files" / place.parent)
                 shutil.copyfile(file, staging / "files" / place)
         for archive, folder in archives:
-            _unpack(archive, folder)
+            unpack(archive, folder)
         _move_in(staging / "files", root)
         shutil.rmtree(staging)
 
@@ -169,7 +169,7 @@ def fetch_extras(entry: Entry, folder: Path) -> None:
                 logger.warning(str(error))
 
 
-def _unpack(archive: Path, folder: Path) -> None:
+def unpack(archive: Path, folder: Path) -> None:
     logger.info(f"Unpacking {archive.name}")
     try:
         if archive.suffix == ".zip":

@@ -222,7 +222,7 @@ def test_the_detector_learns_real_images(unpacked, scored):
         for name in names:
             for file in (f"JPEGImages/{{}}{name}.jpg", f"Annotations/{{}}{name}.xml"):
                 shutil.copy(root / file.format(""), Path("four", file.format(start)))
-    # After half these steps, a processor's rounding still moves the score by 30 points.
+    # After half these steps, the score still differs by 30 points between machines.
     settings = {"steps": 240, "batch_size": 2, "lr": 0.01, "warmup_steps": 10, "sides": [160]}
     settings |= {"anchors": [32, 64, 128], "regions": 16, "proposals": 100, "statistics_steps": 4}
     found = scored(
